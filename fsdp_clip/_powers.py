@@ -1,0 +1,153 @@
+"""The local math: each tensor's sum of |x| ** order, or its largest |x| for order inf.
+
+Results are float64, or float32 on a device without it. Temporaries never exceed a block.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from . import _devices, _private
+from ._memory import blocks, is_dense, is_ordinary
+
+_FUSED_ORDERS = (1.0, 2.0, math.inf)
+_BLOCK = 2**19  # elements copied at a time: 4 MiB as float64
+
+# The CPU's norm kernels add up in one float32 accumulator a lane, which is 0.6% off after 64M
+# elements. So squares are summed in rows, and the rows in float64.
+_ROW = 512
+# Up to these sizes one foreach call in float64 is faster than a few operators for each tensor.
+_SHORT_SQUARES, _SHORT = 2**15, 2**11
+
+# A fused norm's scratch is the number of tensors times the chunks of the largest. So long
+# tensors get a call of their own, and huge ones are cut.
+_LONG, _HUGE = 2**20, 2**26
+
+Slotted = tuple[Tensor, int]
+
+
+def powers(
+    tensors: Sequence[Slotted], order: float, foreach: bool
+) -> Iterator[tuple[Tensor, list[int]]]:
+    """Vectors of powers, each with the slots of its entries. One tensor may give several.
+
+    The tensors are not empty, and have one device and one dtype.
+    """
+    first = tensors[0][0]
+    device, wide = first.device, _devices.widest(first.device)
+    ordinary, singles, is_real = [], [], not first.is_complex()
+    for tensor, slot in tensors:
+        if is_real and is_ordinary(tensor):
+            ordinary.append((tensor, slot))
+        else:
+            singles.append((_unusual_power(tensor, order, wide), slot))
+
+    if _devices.is_host(device):
+        limit = _SHORT_SQUARES if order == 2 else _SHORT
+        lists = [[pair for pair in ordinary if pair[0].numel() <= limit]]
+        singles += [(_host_power(t, order), slot) for t, slot in ordinary if t.numel() > limit]
+        dtype = wide
+    elif order in _FUSED_ORDERS:
+        lists = _fusable_lists(ordinary)
+        dtype = torch.promote_types(first.dtype, torch.float32)
+    else:  # float32 would overflow or underflow, and torch copies each tensor to widen it
+        lists = [[(block, slot) for t, slot in ordinary for block in blocks(t, _BLOCK)]]
+        dtype = wide
+
+    for pairs in filter(None, lists):
+        members = [tensor for tensor, _ in pairs]
+        if foreach:
+            norms = _private.foreach_norm(members, order, dtype)
+        else:
+            norms = [vector_norm(tensor, order, dtype=dtype) for tensor in members]
+        yield _raised(torch.stack(tuple(norms)).to(wide), order), [slot for _, slot in pairs]
+    if singles:
+        yield torch.stack([power for power, _ in singles]), [slot for _, slot in singles]
+
+
+def combined(entries: Tensor, order: float) -> Tensor:
+    return entries.amax() if order == math.inf else entries.sum()
+
+
+def plain_norm(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    """The norm by the tensor's own operators, as a plain tensor."""
+    norm = vector_norm(tensor, order, dtype=wide.to_complex() if tensor.is_complex() else wide)
+    if type(norm) in _private.PLAIN_TYPES:
+        return norm
+    plain = torch.empty((), dtype=wide, device=tensor.device)
+    if _devices.is_host(tensor.device):
+        return plain.fill_(norm.item())
+    plain.copy_(norm)
+    return plain
+
+
+def _raised(norms: Tensor, order: float) -> Tensor:
+    return norms if order in (1.0, math.inf) else norms.pow_(order)
+
+
+def _fusable_lists(tensors: Sequence[Slotted]) -> list[list[Slotted]]:
+    short, long, gapped = [], [], []
+    for tensor, slot in tensors:
+        if not is_dense(tensor):  # one of these would unfuse its whole list
+            gapped += [(block, slot) for block in blocks(tensor, _BLOCK)]
+        elif tensor.numel() <= _LONG:
+            short.append((tensor, slot))
+        else:
+            long += [(block, slot) for block in blocks(tensor, _HUGE)]
+    return [short, long, gapped]
+
+
+def _unusual_power(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    """For complex and sparse tensors, and subclasses."""
+    if tensor.is_sparse:  # repeated indices add up, and must not round as they do
+        tensor = tensor.to(wide.to_complex() if tensor.is_complex() else wide).coalesce()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.values()
+    if not tensor.numel():
+        return torch.zeros((), dtype=wide, device=tensor.device)
+    if is_ordinary(tensor):
+        return _wide_power(tensor, order, wide)
+    return _raised(plain_norm(tensor, order, wide), order)
+
+
+def _wide_power(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    dtype = wide.to_complex() if tensor.is_complex() else wide
+    parts = [combined(_raised(b.to(dtype).abs(), order), order) for b in blocks(tensor, _BLOCK)]
+    return combined(torch.stack(parts), order)
+
+
+def _host_power(tensor: Tensor, order: float) -> Tensor:
+    """A long tensor on the CPU, at the speed of memory where float32 is enough."""
+    if order == math.inf:  # aminmax reads ten times as fast as the inf norm
+        size = tensor.numel() if is_dense(tensor) else _BLOCK
+        ends = [end for block in blocks(tensor, size) for end in block.aminmax()]
+        return torch.stack(ends).abs_().amax().double()
+    if order in (1.0, 2.0) and tensor.dtype != torch.float64:
+        power = _squares(tensor) if order == 2 else _magnitudes(tensor)
+        if power.item() != math.inf:  # else float32 may have overflowed on finite values
+            return power
+    return _wide_power(tensor, order, torch.float64)
+
+
+def _magnitudes(tensor: Tensor) -> Tensor:
+    # Unlike the 1-norm, `sum` adds pairwise.
+    parts = [block.abs().sum(dtype=torch.float32) for block in blocks(tensor, _BLOCK)]
+    return torch.stack(parts).sum(dtype=torch.float64)
+
+
+def _squares(tensor: Tensor) -> Tensor:
+    in_place = tensor.dtype == torch.float32 and is_dense(tensor)
+    norms = []
+    for block in blocks(tensor, _HUGE if in_place else _BLOCK):
+        flat, rest = block.reshape(-1), block.numel() % _ROW
+        if rest:
+            norms.append(vector_norm(flat[-rest:], dtype=torch.float64))
+            flat = flat[:-rest]
+        rows = vector_norm(flat.view(-1, _ROW), dim=1, dtype=torch.float32)
+        norms.append(vector_norm(rows, dtype=torch.float64))
+    return torch.stack(norms).square_().sum()

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+from .support.harness import GPUS, run_ranks  # noqa: E402
+
+torch.set_num_threads(1)  # a thread pool would not survive the harness's fork
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share-gpu",
+        action="store_true",
+        help="with too few GPUs, let nccl ranks share them and talk over loopback sockets",
+    )
+
+
+def _runner(backend, config):
+    def run(world, function, *args, **options):
+        needed = 1 if config.getoption("--share-gpu") else world
+        if "nccl" in backend and needed > GPUS:
+            pytest.skip(f"nccl needs {needed} GPU(s) here, and there are {GPUS}")
+        return run_ranks(world, function, *args, backend=backend, **options)
+
+    return run
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def ranks(request):
+    """`ranks(n, function, *args)` runs `function(device, *args)` on n processes."""
+    return _runner(request.param, request.config)
+
+
+@pytest.fixture(params=[pytest.param("nccl", marks=pytest.mark.gpu)])
+def gpu_ranks(request):
+    return _runner(request.param, request.config)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For tests in this process, without a process group."""
+    if request.param == "cuda" and not GPUS:
+        pytest.skip("needs a GPU, and there is none")
+    return torch.device(request.param)

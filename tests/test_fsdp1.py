@@ -1,0 +1,196 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import MixedPrecision
+
+from fsdp_clip import clip_grad_norm_, clip_grad_value_, mark_sharded, validate
+
+from .support.layouts import build, start, wrap
+from .support.oracle import (
+    assert_clipped,
+    assert_scaled,
+    error_of,
+    near,
+    snapshot,
+    true_norm,
+    with_grad,
+)
+
+both_settings = pytest.mark.parametrize("orig", ["", "-orig"])
+
+
+def _same_as_its_own_method(device, orig):
+    for order in (1, 2, math.inf):
+        ours, theirs = (build(f"fsdp1-full_shard{orig}", device).backward().model for _ in "ab")
+        norm = clip_grad_norm_(ours, 0.05, order)
+        assert norm.item() == near(theirs.clip_grad_norm_(0.05, order).item())
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            torch.testing.assert_close(mine.grad, other.grad)
+
+
+@both_settings
+def test_it_stands_where_the_method_stood(ranks, orig):
+    ranks(2, _same_as_its_own_method, orig)
+
+
+def _dirty_padding(device, orig):
+    model = FSDP(nn.Linear(2, 1).to(device), device_id=device, use_orig_params=bool(orig))
+    model(torch.tensor([2.0, 2.0], device=device)).backward()  # the gradient is [2, 2, 1]
+    flat = model._handle.flat_param
+    real = torch.zeros(len(flat.grad), dtype=torch.bool)
+    for span in flat._shard_param_infos:
+        if span.in_shard:
+            real[span.offset_in_shard : span.offset_in_shard + span.numel_in_shard] = True
+    flat.grad[~real] = math.nan
+    assert clip_grad_norm_(model, math.inf).item() == near(3.0)
+    assert validate(model).reference_norm == near(3.0)
+    mark_sharded(model.parameters(), model.process_group)
+    assert clip_grad_norm_(model.parameters(), math.inf).item() == near(3.0)
+    return int((~real).sum())
+
+
+@both_settings
+@pytest.mark.parametrize("world", [2, 4])
+def test_padding_never_counts(ranks, world, orig):
+    assert sum(ranks(world, _dirty_padding, orig)) > 0
+
+
+def _without_the_unit(device, orig):
+    job = build(f"fsdp1-full_shard{orig}", device).backward()
+    model, twin = job.model, job.twins[0]
+    before = snapshot(model.parameters())
+    messages = [
+        error_of(ValueError, clip_grad_norm_, given, 0.1)
+        for given in (model.parameters(), list(model.parameters())[-1:], model.module, model.head)
+    ]
+    assert_scaled(before, 1)
+
+    unit = true_norm(param.grad for param in twin.layers[1].parameters())
+    assert clip_grad_norm_(model.layers[1], math.inf).item() == near(unit)
+    subset = list(model.layers[1].parameters())
+    mark_sharded(subset, model.process_group)
+    assert validate(subset).ok
+    assert clip_grad_norm_(model, math.inf).item() == near(job.true_norm())
+    assert clip_grad_norm_(subset, 0.01).item() == near(unit)
+    assert_clipped([pair for pair in before if any(pair[0] is p for p in subset)], unit, 0.01)
+    if orig:
+        mark_sharded(model.head, model.process_group)
+        head = true_norm(param.grad for param in twin.head.parameters())
+        assert clip_grad_norm_(model.head, math.inf).item() == near(head)
+    return "\n".join(dict.fromkeys(messages))
+
+
+def test_parameters_without_their_unit_need_a_mark(ranks):
+    flat, original = (ranks(2, _without_the_unit, orig)[0] for orig in ("", "-orig"))
+    assert flat.startswith(original)
+    assert_expected_inline(
+        flat,
+        """\
+These parameters are FSDP1 shards, which do not say how they are sharded, so their norm would be this rank's alone. Pass the FullyShardedDataParallel module itself. To clip a subset, first call mark_sharded(subset, model.process_group).
+The weights of this Net lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).
+The weights of this Linear lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).""",
+    )
+
+
+def _expert_marks_say_nothing_of_fsdp1(device):
+    job = build("experts-by-hand-fsdp1", device).backward()
+    error_of(ValueError, clip_grad_norm_, job.model.experts.parameters(), 1.0)
+    layer = nn.Linear(2, 2).to(device)
+    mark_sharded(layer, dist.new_subgroups(2)[0])
+    unit = FSDP(layer, job.model.experts.process_group, device_id=device, use_orig_params=True)
+    error_of(ValueError, clip_grad_norm_, unit.parameters(), 1.0)
+
+
+def test_a_mark_made_before_wrapping_does_not_stand_in_for_the_unit(ranks):
+    ranks(4, _expert_marks_say_nothing_of_fsdp1)
+
+
+def _falling_maxima(device):
+    model = FSDP(nn.Linear(1, 1, bias=False).to(device), device_id=device, use_orig_params=True)
+    norms = []
+    for size in (64, 1, 1 / 64):
+        model.zero_grad()
+        model(torch.full((1,), float(size), device=device)).backward()
+        assert (model.weight.grad is None) == (dist.get_rank() == 1)
+        norms.append(clip_grad_norm_(model, 1.0, math.inf))
+    return [norm.item() for norm in norms]
+
+
+def test_a_rank_without_gradients_remembers_no_maximum(ranks):
+    assert ranks(2, _falling_maxima) == [[64, 1, 1 / 64]] * 2
+
+
+def _unsynced(device, name):
+    job = build(name, device)
+    with job.model.no_sync():
+        job.loss(0).backward()
+    message = error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
+    error_of(RuntimeError, clip_grad_value_, job.model, 0.1)
+    job.loss(1).backward()
+    job.twin_backward(0)
+    job.twin_backward(1)
+    assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
+    with torch.no_grad():
+        job.loss(2)
+    assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
+    return message
+
+
+@pytest.mark.parametrize("name", ["full_shard", "shard_grad_op-orig", "no_shard", "no_shard-orig"])
+def test_gradients_under_no_sync_are_refused(ranks, name):
+    assert_expected_inline(
+        ranks(2, _unsynced, f"fsdp1-{name}")[0],
+        """FSDP has not reduced these gradients: the last backward ran under no_sync(). Clip after the backward that runs outside it.""",
+    )
+
+
+def _unsharded_for_a_while(device):
+    job = build("fsdp1-shard_grad_op-orig", device).backward()
+    with FSDP.summon_full_params(job.model, with_grads=True):
+        message = error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
+    job.loss(1)  # leaves unsharded views in the modules
+    assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
+    return message
+
+
+def test_while_the_modules_show_unsharded_parameters(ranks):
+    assert_expected_inline(
+        ranks(2, _unsharded_for_a_while)[0],
+        """FSDP is in the state SUMMON_FULL_PARAMS, where its gradients are not the reduced shards. Clip after backward has returned, outside summon_full_params.""",
+    )
+
+
+def _low_precision(device, orig):
+    job = start(device)
+    policy = MixedPrecision(torch.bfloat16, torch.bfloat16, keep_low_precision_grads=True)
+    job.model = wrap(job.model, device, mixed_precision=policy, use_orig_params=bool(orig))
+    job.backward()
+    grads = [param.grad for param in job.model.parameters() if param.grad is not None]
+    assert {grad.dtype for grad in grads} == {torch.bfloat16}
+    everyone = [None, None]
+    dist.all_gather_object(everyone, [grad.cpu().clone() for grad in grads])
+    expected, before = true_norm(everyone[0] + everyone[1]), snapshot(job.model.parameters())
+    assert clip_grad_norm_(job.model, 0.1).item() == near(expected)
+    assert_clipped(before, expected, 0.1)
+
+
+@both_settings
+def test_bf16_gradients_on_float32_parameters(ranks, orig):
+    ranks(2, _low_precision, orig)
+
+
+def _clamped(device):
+    model = build("fsdp1-full_shard", device).backward().model
+    twins = [with_grad(param.grad.clone()) for param in model.parameters()]
+    torch.nn.utils.clip_grad_value_(twins, 0.01)
+    clip_grad_value_(model.parameters(), 0.01)  # needs no layout, and so no unit
+    assert all(torch.equal(p.grad, t.grad) for p, t in zip(model.parameters(), twins, strict=True))
+
+
+def test_value_clipping(ranks):
+    ranks(2, _clamped)

@@ -1,0 +1,43 @@
+"""One rank of a large job on an accelerator, in one process that has neither."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+def accelerator():
+    """A device for fake tensors. Call it once, in a process of its own."""
+    if torch.version.cuda:
+        return torch.device("cuda", 0)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("sim")
+    return torch.device("sim", 0)
+
+
+@contextlib.contextmanager
+def simulate(rank=0, accelerator_only=False, **sizes):
+    """Yields the accelerator and a mesh. Tensors made inside have no values to sync on."""
+    device = accelerator()
+    world = torch.Size(sizes.values()).numel()
+    backend = f"{device.type}:fake" if accelerator_only else "fake"
+    dist.init_process_group(backend, rank=rank, world_size=world, store=FakeStore())
+    mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    slices = {name: mesh[name] for name in sizes}
+    # The meshes say "cpu" while they are made, as there is no real device to select.
+    for each in (mesh, *slices.values()):
+        vars(each)["_device_type" if hasattr(each, "_device_type") else "device_type"] = device.type
+    with FakeTensorMode():
+        yield device, mesh, slices
+
+
+def sharded(shard, mesh, placements):
+    """A DTensor parameter whose gradient is `shard`, wherever that lies."""
+    param = nn.Parameter(DTensor.from_local(torch.empty_like(shard), mesh, placements))
+    param.grad = DTensor.from_local(torch.empty_like(shard), mesh, placements)
+    param._local_tensor, param.grad._local_tensor = torch.empty_like(shard), shard
+    return param

@@ -166,7 +166,7 @@ class GradClipper:
                 "names the parameters that it came from."
             )
         if not only_measures(limit):
-            scale_(plan.gradients, scale)
+            scale_(plan.runs, scale)
         return result, None if streak is None else streak > 0
 
     def _plan(self) -> tuple[Reading, Plan]:

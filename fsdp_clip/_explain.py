@@ -54,7 +54,7 @@ def explain(
 
 def _scale_applied(plan: Plan, total: float, last: ClipResult | None) -> float:
     """The last step's scale, if these still are the gradients that it left, else 1."""
-    rounding = max((torch.finfo(grad.dtype).eps for grad in plan.gradients), default=0.0)
+    rounding = max((torch.finfo(batch.dtype).eps for batch in plan.runs.batches), default=0.0)
     rounding = _collectives.spread(rounding, plan.named_legs(), max)
     if last is None or not last.scale.item():
         return 1.0

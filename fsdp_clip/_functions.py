@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from . import _devices, _readers
 from ._entry import entry_point, non_negative, norm_limit, norm_order, number, only_measures, scalar
 from ._layout import Group
 from ._measure import measure
-from ._memory import Run, merge
 from ._missed import warn_if_missed
 from ._plan import Plan, Scope, check_foreach
+from ._runs import Runs, make_runs
 from ._scale import clamp_, coefficient, scale_
 from ._selection import Parameters, Selection
 
@@ -55,7 +54,7 @@ def clip_grad_norm_(
     warn_if_missed(selection, reading, plan.scope.pipelined)
     norm, result = _total_norm(plan, error_if_nonfinite)
     if not only_measures(limit):
-        scale_(plan.gradients, coefficient(limit, norm), foreach)
+        scale_(plan.runs, coefficient(limit, norm), foreach)
     return result
 
 
@@ -95,13 +94,13 @@ def clip_grads_with_norm_(
 ) -> None:
     """Multiply the gradients by `min(1, max_norm / (total_norm + 1e-6))`, each rank its own."""
     limit = norm_limit(max_norm)
-    gradients = [tensor for tensor, _, _ in _local_runs(parameters, foreach)]
+    runs = _local_runs(parameters, foreach)
     if isinstance(total_norm, Tensor):
         norm = scalar(total_norm, "total_norm")
     else:
         norm = torch.tensor(number(total_norm, "total_norm"), dtype=torch.float64, device="cpu")
     if not only_measures(limit):
-        scale_(gradients, coefficient(limit, norm.to(_devices.widest(norm.device))), foreach)
+        scale_(runs, coefficient(limit, norm.to(_devices.widest(norm.device))), foreach)
 
 
 @entry_point
@@ -114,7 +113,7 @@ def clip_grad_value_(
     """
     bound = non_negative(clip_value, "clip_value")
     runs = _local_runs(parameters, foreach)
-    if any(tensor.is_complex() for tensor, _, _ in runs):
+    if any(batch.dtype.is_complex for batch in runs.batches):
         raise ValueError("Complex gradients have no order to clamp by. Use clip_grad_norm_.")
     if bound < math.inf:
         clamp_(runs, bound, foreach)
@@ -133,11 +132,11 @@ def _total_norm(plan: Plan, error_if_nonfinite: bool) -> tuple[Tensor, Tensor]:
     return norm, norm.to(norms.dtype, copy=True)
 
 
-def _local_runs(parameters: Parameters, foreach: bool | None) -> list[Run]:
+def _local_runs(parameters: Parameters, foreach: bool | None) -> Runs:
     selection = Selection(parameters)
     reading = _readers.read(selection.tree(), for_norm=False)
     if selection.was_used_up or reading.pieces:  # without pp_mesh, this may be an empty stage
         warn_if_missed(selection, reading, pipelined=True)
-    runs = merge(reading.pieces, repeat(0))
-    check_foreach(foreach, (tensor.device for tensor, _, _ in runs))
+    runs = make_runs(reading.pieces)
+    check_foreach(foreach, (batch.device for batch in runs.batches))
     return runs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,9 @@ from torch.linalg import vector_norm
 
 from . import _collectives, _devices, _partial, _private
 from ._devices import move
-from ._memory import Run
 from ._plan import Plan
-from ._powers import Slotted, combined, plain_norm, powers
+from ._powers import combined, plain_norm, powers
+from ._runs import Batch
 
 # Puts a list of slots on a device.
 SlotIndex = Callable[[list[int], torch.device], Tensor]
@@ -55,15 +56,11 @@ def _result_dtype(is_double: bool) -> torch.dtype:
 
 
 def _add_local_powers(rows: list[Tensor], plan: Plan, index: SlotIndex | None) -> None:
-    batches: dict[tuple[tuple[int, float], torch.device, torch.dtype, bool], list[Slotted]] = {}
-    shares, order = plan.route.shares, plan.order
-    for tensor, layout, slot in _with_partials_completed(plan):
-        if tensor.numel():
-            key = shares[layout], tensor.device, tensor.dtype, slot > 0
-            batches.setdefault(key, []).append((tensor, slot))
-    for ((row, weight), device, _, labelled), batch in batches.items():
-        foreach = plan.foreach is not False and _private.supports_foreach(device)
-        sums = rows[row]
+    order = plan.order
+    for batch in _with_partials_completed(plan.runs.batches):
+        row, weight = plan.route.shares[batch.layout]
+        foreach = plan.foreach is not False and _private.supports_foreach(batch.device)
+        sums, labelled = rows[row], batch.labelled
         for entries, slots in powers(batch, order, foreach):
             entries = move(entries, sums.device)
             # The total does not go through index_add_, whose order of adding varies on a GPU:
@@ -78,12 +75,16 @@ def _add_local_powers(rows: list[Tensor], plan: Plan, index: SlotIndex | None) -
                 sums.index_add_(0, index(slots, sums.device), entries, alpha=weight)
 
 
-def _with_partials_completed(plan: Plan) -> list[Run]:
-    if not any(layout.partial for layout in plan.layouts):
-        return plan.runs
-    terms = [(tensor, layout) for tensor, layout, _ in plan.runs if layout.partial]
-    whole = iter(_partial.completed(terms))
-    return [(next(whole) if layout.partial else t, layout, slot) for t, layout, slot in plan.runs]
+def _with_partials_completed(batches: list[Batch]) -> list[Batch]:
+    partial = [batch for batch in batches if batch.layout.partial]
+    if not partial:
+        return batches
+    whole = iter(_partial.completed(_partial.terms_of(partial)))
+    completed = []
+    for batch in (batch for batch in partial if batch.tensors):
+        tensors = [next(whole) for _ in batch.tensors]
+        completed.append(batch._replace(dtype=tensors[0].dtype, tensors=tensors))
+    return [batch for batch in batches if not batch.layout.partial] + completed
 
 
 def _reduce_rows(rows: list[Tensor], plan: Plan) -> Tensor:
@@ -102,8 +103,8 @@ def _unsharded_norms(plan: Plan, labels: int) -> Tensor:
     """Orders of 0 and below, as torch defines them: the norm of the tensors' norms."""
     home, wide = plan.device, _devices.widest(plan.device)
     by_slot: list[list[Tensor]] = [[] for _ in range(1 + labels)]
-    for tensor, _, slot in plan.runs:
-        if tensor.numel():
+    for (_, _, tensor), slot in zip(plan.pieces, plan.slots or repeat(0), strict=False):
+        if tensor is not None and tensor.numel():
             norm = plain_norm(tensor.to_dense(), plan.order, _devices.widest(tensor.device))
             for each in {0, slot}:
                 by_slot[each].append(move(norm, home))

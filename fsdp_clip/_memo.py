@@ -63,10 +63,15 @@ def by_identity(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
     @functools.wraps(function)
     def remembered(owner: Any) -> _T:
-        table, key = _memos.tables[function], id(owner)
+        table, key = _memos.tables[remembered], id(owner)
         found = table.get(key)
         if found is None:
             found = table[key] = function(owner), weakref.ref(owner, lambda _: table.pop(key, None))
         return found[0]
 
     return remembered
+
+
+def known(remembered: Callable[[Any], _T]) -> dict[int, tuple[_T, object]]:
+    """A `by_identity` function's results so far, by id, for a loop that cannot afford calls."""
+    return _memos.tables[remembered]

@@ -1,18 +1,13 @@
-"""Where gradients lie in memory: those that touch, those that overlap, and blocks of large ones."""
+"""How a tensor lies in memory: whether it has gaps, what it overlaps, and its blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ._layout import Layout
 from ._private import PLAIN_TYPES
-from ._readers.reading import Piece
-
-Run = tuple[Tensor, Layout, int]  # with its slot
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -23,43 +18,6 @@ def is_ordinary(tensor: Tensor) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether an ordinary tensor fills a stretch of memory, in whatever order of dims."""
     return tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()
-
-
-def merge(pieces: Iterable[Piece], slots: Iterable[int]) -> list[Run]:
-    """View consecutive pieces as one tensor where they touch and share a layout and a slot.
-
-    Both FSDP versions cut a unit's gradients out of one buffer, so this leaves about one
-    tensor for each unit, and every later step is that much shorter.
-    """
-    spans: list[list[Any]] = []  # the first gradient, layout, slot, start and stop
-    span: list[Any] = []
-    storage = dtype = open_layout = open_slot = stop = None
-    strided = torch.strided
-    for (_, layout, grad), slot in zip(pieces, slots, strict=False):
-        if grad is None:
-            continue
-        if type(grad) not in PLAIN_TYPES or grad.layout is not strided or not grad.is_contiguous():
-            spans.append([grad, layout, slot, 0, None])
-            stop = None
-            continue
-        start = grad.storage_offset()
-        if (
-            start == stop
-            and grad.untyped_storage() is storage
-            and layout is open_layout
-            and slot == open_slot
-            and grad.dtype is dtype
-        ):
-            stop = span[4] = start + grad.numel()
-        else:
-            span = [grad, layout, slot, start, None]
-            spans.append(span)
-            storage, dtype, stop = grad.untyped_storage(), grad.dtype, start + grad.numel()
-            open_layout, open_slot = layout, slot
-    return [
-        (first if stop is None else _stretch(first, start, stop), layout, slot)
-        for first, layout, slot, start, stop in spans
-    ]
 
 
 def without_overlap(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -99,7 +57,8 @@ def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
             yield from blocks(part, size)
 
 
-def _stretch(tensor: Tensor, start: int, stop: int) -> Tensor:
+def stretch(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """The elements from `start` to `stop` of the storage behind `tensor`."""
     return tensor.as_strided((stop - start,), (1,), start)
 
 
@@ -122,4 +81,4 @@ def _union(dense: list[Tensor]) -> list[Tensor]:
             spans[-1][1] = max(spans[-1][1], start + length)
         else:
             spans.append([start, start + length])
-    return [_stretch(dense[0], start, stop) for start, stop in spans]
+    return [stretch(dense[0], start, stop) for start, stop in spans]

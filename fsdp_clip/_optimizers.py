@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Adam, AdamW, Optimizer
 
 from . import _private, _readers
-from ._memory import merge
 from ._plan import Plan
 from ._readers.reading import Reading
+from ._runs import make_runs
 from ._scale import unscale_
 from ._selection import Selection
 from ._warn import warn_once
@@ -60,14 +59,13 @@ def unscale(
     The scaler's own `unscale_` goes through DTensor dispatch and all-reduces a flag of its own.
     The norm carries the same news.
     """
-    gradients = plan.gradients
+    runs = plan.runs
     done = [optimizer for optimizer in optimizers if _private.is_unscaled(scaler, optimizer)]
     if done:
         unscaled = set(map(id, parameters_in(done)))
         rest = Selection([param for param in reading.parameters if id(param) not in unscaled])
-        pieces = _readers.read(rest.tree(), for_norm=False).pieces
-        gradients = [tensor for tensor, _, _ in merge(pieces, repeat(0))]
-    unscale_(gradients, _private.loss_scale(scaler, plan.device))
+        runs = make_runs(_readers.read(rest.tree(), for_norm=False).pieces)
+    unscale_(runs, _private.loss_scale(scaler, plan.device))
 
 
 def report_overflow(scaler: GradScaler, optimizers: Sequence[Optimizer], overflow: Tensor) -> None:

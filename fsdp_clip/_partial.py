@@ -10,6 +10,11 @@ from torch import Tensor
 
 from . import _collectives, _devices
 from ._layout import Axis, Layout
+from ._runs import Batch
+
+
+def terms_of(batches: Sequence[Batch]) -> list[tuple[Tensor, Layout]]:
+    return [(t, batch.layout) for batch in batches if batch.layout.partial for t in batch.tensors]
 
 
 def completed(terms: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:

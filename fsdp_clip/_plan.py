@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -12,11 +11,11 @@ from torch import Tensor
 from . import _collectives, _devices, _private
 from ._devices import CPU
 from ._layout import Axis, Group, Layout, axis_from_argument
-from ._memory import Run, merge
 from ._private import DeviceMesh
 from ._readers.reading import Reading
 from ._readers.tensors import local_part
 from ._route import Route, choose_route, named_axes
+from ._runs import Batch, make_runs
 
 
 class Scope(NamedTuple):
@@ -54,34 +53,29 @@ class Plan:
         scope: Scope,
         order: float,
         foreach: bool | None = None,
-        slots: Iterable[int] | None = None,
+        slots: list[int] | None = None,
     ) -> None:
         self.scope, self.order, self.foreach = scope, order, foreach
         self.layouts: tuple[Layout, ...] = tuple(reading.layouts)
         self.route: Route = choose_route(self.layouts, scope.stages, scope.whole)
-        slots = repeat(0) if slots is None else slots
-        if order > 0:
-            self.runs: list[Run] = merge(reading.pieces, slots)
-        elif self.route.sharded:
+        if order <= 0 and self.route.sharded:
             raise ValueError(
                 f"norm_type={order} is not a norm that shards can add up. Use an order above 0."
             )
-        else:  # order 0 counts tensors, so they must stay apart
-            pairs = zip(reading.pieces, slots, strict=False)
-            self.runs = [(g, layout, slot) for (_, layout, g), slot in pairs if g is not None]
+        self.pieces, self.slots = reading.pieces, slots
+        self.runs = make_runs(reading.pieces, slots)
 
         # Parameters without gradients have a say, so that all ranks come to the same choice.
-        held = self.gradients + [local_part(param) for param, _ in reading.gradless]
-        kinds = dict.fromkeys([(tensor.device, tensor.dtype) for tensor in held])
+        held: tuple[Batch | Tensor, ...] = (
+            *self.runs.batches,
+            *(local_part(param) for param, _ in reading.gradless),
+        )
+        kinds = dict.fromkeys([(each.device, each.dtype) for each in held])
         self.is_double = any(dtype in (torch.float64, torch.complex128) for _, dtype in kinds)
         self.devices = list(dict.fromkeys(device for device, _ in kinds))
         accelerators = (device for device in self.devices if device != CPU)
         self.device = next(accelerators, CPU) if kinds else _empty_stage_device(scope)
         check_foreach(foreach, self.devices)
-
-    @property
-    def gradients(self) -> list[Tensor]:
-        return [tensor for tensor, _, _ in self.runs]
 
     def named_legs(self) -> list[tuple[Axis, torch.device]]:
         """Groups, with a device for each, over which a value reaches all who hold the model."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.linalg import vector_norm
 
 from . import _devices, _private
 from ._memory import blocks, is_dense, is_ordinary
+from ._runs import Batch
 
 _FUSED_ORDERS = (1.0, 2.0, math.inf)
 _BLOCK = 2**19  # elements copied at a time: 4 MiB as float64
@@ -31,30 +33,28 @@ _LONG, _HUGE = 2**20, 2**26
 Slotted = tuple[Tensor, int]
 
 
-def powers(
-    tensors: Sequence[Slotted], order: float, foreach: bool
-) -> Iterator[tuple[Tensor, list[int]]]:
-    """Vectors of powers, each with the slots of its entries. One tensor may give several.
+def powers(batch: Batch, order: float, foreach: bool) -> Iterator[tuple[Tensor, list[int]]]:
+    """Vectors of powers, each with the slots of its entries. One tensor may give several."""
+    device, wide = batch.device, _devices.widest(batch.device)
+    on_host, singles = _devices.is_host(device), []
+    if on_host and foreach and batch.simple and not batch.labelled:
+        ordinary = [(tensor, 0) for tensor in _packed(batch.tensors)]
+    else:
+        ordinary = list(zip(batch.tensors, batch.slots, strict=True))
+    if not batch.simple:
+        usual = [is_ordinary(t) and not batch.dtype.is_complex for t, _ in ordinary]
+        unusual = [pair for pair, is_usual in zip(ordinary, usual, strict=True) if not is_usual]
+        singles = [(_unusual_power(tensor, order, wide), slot) for tensor, slot in unusual]
+        ordinary = list(compress(ordinary, usual))
 
-    The tensors are not empty, and have one device and one dtype.
-    """
-    first = tensors[0][0]
-    device, wide = first.device, _devices.widest(first.device)
-    ordinary, singles, is_real = [], [], not first.is_complex()
-    for tensor, slot in tensors:
-        if is_real and is_ordinary(tensor):
-            ordinary.append((tensor, slot))
-        else:
-            singles.append((_unusual_power(tensor, order, wide), slot))
-
-    if _devices.is_host(device):
+    if on_host:
         limit = _SHORT_SQUARES if order == 2 else _SHORT
         lists = [[pair for pair in ordinary if pair[0].numel() <= limit]]
         singles += [(_host_power(t, order), slot) for t, slot in ordinary if t.numel() > limit]
         dtype = wide
     elif order in _FUSED_ORDERS:
-        lists = _fusable_lists(ordinary)
-        dtype = torch.promote_types(first.dtype, torch.float32)
+        lists = _fusable_lists(ordinary, batch.simple)
+        dtype = torch.promote_types(batch.dtype, torch.float32)
     else:  # float32 would overflow or underflow, and torch copies each tensor to widen it
         lists = [[(block, slot) for t, slot in ordinary for block in blocks(t, _BLOCK)]]
         dtype = wide
@@ -90,10 +90,22 @@ def _raised(norms: Tensor, order: float) -> Tensor:
     return norms if order in (1.0, math.inf) else norms.pow_(order)
 
 
-def _fusable_lists(tensors: Sequence[Slotted]) -> list[list[Slotted]]:
+def _packed(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tiny tensors together, which on the CPU costs less than a norm of each."""
+    tiny: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in tensors:
+        (tiny if tensor.numel() <= _SHORT else others).append(tensor)
+    if len(tiny) < 2:
+        return tensors
+    count = _BLOCK // max(map(Tensor.numel, tiny))
+    return others + [_private.flattened(tiny[i : i + count]) for i in range(0, len(tiny), count)]
+
+
+def _fusable_lists(tensors: Sequence[Slotted], simple: bool) -> list[list[Slotted]]:
     short, long, gapped = [], [], []
     for tensor, slot in tensors:
-        if not is_dense(tensor):  # one of these would unfuse its whole list
+        if not (simple or is_dense(tensor)):  # one of these would unfuse its whole list
             gapped += [(block, slot) for block in blocks(tensor, _BLOCK)]
         elif tensor.numel() <= _LONG:
             short.append((tensor, slot))

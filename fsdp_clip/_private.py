@@ -26,6 +26,7 @@ if TYPE_CHECKING or dist.is_available():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.distributed.fsdp._common_utils import TrainingState
     from torch.distributed.tensor import DTensor, Partial
 else:
 
@@ -33,7 +34,7 @@ else:
         """Stands in for a class that this torch lacks. Nothing is an instance of it."""
 
     AsyncCollectiveTensor = DeviceMesh = DTensor = FSDPModule = _Absent
-    FullyShardedDataParallel = Partial = ProcessGroup = _Absent
+    FullyShardedDataParallel = Partial = ProcessGroup = TrainingState = _Absent
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -79,6 +80,21 @@ def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
 
 
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """One 1-D copy of all, without a Python call to flatten each."""
+    if all(tensor.ndim == 1 for tensor in tensors):
+        return torch.cat(tensors)
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Each `.grad`. Most of what that costs on a DTensor is a vain search for an override."""
+    if not {DTensor, nn.Parameter}.issuperset(map(type, parameters)):
+        return [param.grad for param in parameters]
+    with torch._C.DisableTorchFunctionSubclass():
+        return [param.grad for param in parameters]
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """The memory behind a sparse tensor's values, coalesced or not."""
     return sparse._values() if sparse.is_sparse else sparse.values()
@@ -86,8 +102,8 @@ def stored_values(sparse: Tensor) -> Tensor:
 
 # Modules
 
-children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
-parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+# The keys in a module's __dict__. Going through its attributes takes twice as long.
+CHILDREN, PARAMETERS = "_modules", "_parameters"
 # Where FSDP1, torch.compile, activation checkpointing and Fabric keep the module they wrap.
 WRAPPER_ATTRIBUTES = frozenset(
     {
@@ -137,7 +153,8 @@ spec_of: Callable[[Tensor], Any] = attrgetter("_spec")
 # fully_shard
 
 
-def _param_groups(module: Any) -> Sequence[Any]:
+def param_groups(module: Any) -> Sequence[Any]:
+    """A fully_shard module's groups of parameters."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
     if groups is None:  # older releases have at most one
@@ -145,26 +162,24 @@ def _param_groups(module: Any) -> Sequence[Any]:
     return groups
 
 
-def hidden_shards(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-    """(shown, sharded) for each parameter that `module` now shows in place of its shard."""
-    for group in _param_groups(module):
-        if not group.is_sharded:
-            for param in group.fsdp_params:
-                home = param._module_info
-                yield home.module._parameters[home.param_name], param.sharded_param
+def hidden_shards(group: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """(shown, sharded) for each parameter of a group that is not `is_sharded`."""
+    for param in group.fsdp_params:
+        home = param._module_info
+        yield home.module._parameters[home.param_name], param.sharded_param
 
 
-def awaits_reduce_scatter(module: nn.Module) -> bool:
-    for group in _param_groups(module):
-        if group._partial_reduce_output is not None:
+def awaits_reduction(group: Any) -> bool:
+    for param in group.fsdp_params:
+        unsharded = getattr(param, "_unsharded_param", None)
+        if unsharded is not None and (
+            unsharded.grad is not None or param.unsharded_accumulated_grad is not None
+        ):
             return True
-        for param in group.fsdp_params:
-            unsharded = getattr(param, "_unsharded_param", None)
-            if unsharded is not None and (
-                unsharded.grad is not None or param.unsharded_accumulated_grad is not None
-            ):
-                return True
-    return False
+        # Sync may have been turned on again since. Then a parameter in use speaks for the rest.
+        if group.reduce_grads and param.sharded_param.grad is not None:
+            break
+    return group._partial_reduce_output is not None
 
 
 # FSDP1. The per-member lists of a flat parameter run in parallel.
@@ -202,6 +217,10 @@ def groups_of(unit: Any) -> tuple[ProcessGroup | None, ProcessGroup | None]:
     if unit._handle.uses_sharded_strategy:
         return unit.process_group, getattr(unit, "_inter_node_pg", None)
     return None, unit.process_group
+
+
+def is_idle(unit: Any) -> bool:
+    return unit.training_state is TrainingState.IDLE
 
 
 def is_unreduced(flat: Any) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import _devices, _partial, _private
 from ._devices import move
-from ._memory import Run, is_dense, is_ordinary, without_overlap
+from ._memory import is_dense, is_ordinary, without_overlap
+from ._runs import Batch, Runs
 
 EPSILON = 1e-6
 
@@ -21,7 +22,7 @@ def coefficient(max_norm: float | Tensor, norm: Tensor) -> Tensor:
     return (norm + EPSILON).reciprocal_().mul_(max_norm).clamp_(0, 1)
 
 
-def scale_(gradients: Iterable[Tensor], factor: Tensor, foreach: bool | None = None) -> None:
+def scale_(runs: Runs, factor: Tensor, foreach: bool | None = None) -> None:
     """Multiply by the 0-dim `factor`, which an accelerator rounds to each gradient's dtype."""
     if _devices.is_host(factor.device) and factor.item() == 1:
         return
@@ -41,22 +42,22 @@ def scale_(gradients: Iterable[Tensor], factor: Tensor, foreach: bool | None = N
             for tensor in tensors:
                 tensor.mul_(rounded)
 
-    _update(gradients, multiply, foreach)
+    _update(runs, multiply, foreach)
 
 
-def unscale_(gradients: list[Tensor], loss_scale: Tensor) -> None:
+def unscale_(runs: Runs, loss_scale: Tensor) -> None:
     """Divide by a GradScaler's scale, whose inverse float16 may be unable to hold."""
     inverse = loss_scale.reciprocal()
 
     def multiply(tensors: list[Tensor], fused: bool) -> None:
         _private.foreach_unscale_(tensors, move(inverse, tensors[0].device))
 
-    halves = [grad for grad in gradients if grad.dtype == torch.float16]
+    halves, others = _split(runs, lambda batch: batch.dtype == torch.float16)
     _update(halves, multiply, None)
-    scale_([grad for grad in gradients if grad.dtype != torch.float16], inverse)
+    scale_(others, inverse)
 
 
-def clamp_(runs: list[Run], bound: float, foreach: bool | None) -> None:
+def clamp_(runs: Runs, bound: float, foreach: bool | None) -> None:
     """Clamp to [-bound, bound]. Partial and sparse gradients are summed first."""
 
     def clamp(tensors: list[Tensor], fused: bool) -> None:
@@ -67,20 +68,43 @@ def clamp_(runs: list[Run], bound: float, foreach: bool | None) -> None:
             for tensor in tensors:
                 tensor.clamp_(-limit, limit)
 
-    terms = [(tensor, layout) for tensor, layout, _ in runs if layout.partial]
+    partial, others = _split(runs, lambda batch: bool(batch.layout.partial))
+    terms = _partial.terms_of(partial.batches)
     for (term, layout), value in zip(terms, _partial.completed(terms), strict=True):
         _partial.store(term, layout, value.clamp_(-bound, bound))
-    others = [tensor for tensor, layout, _ in runs if not layout.partial]
-    for tensor in others:
+    for tensor in (t for batch in others.batches if not batch.simple for t in batch.tensors):
         if tensor.is_sparse and not tensor.is_coalesced():
             tensor.copy_(tensor.coalesce())
     _update(others, clamp, foreach)
 
 
-def _update(
-    gradients: Iterable[Tensor], change: Callable[[list[Tensor], bool], None], foreach: bool | None
-) -> None:
+def _split(runs: Runs, chosen: Callable[[Batch], bool]) -> tuple[Runs, Runs]:
+    rest = [batch for batch in runs.batches if not chosen(batch)]
+    return Runs(list(filter(chosen, runs.batches)), runs.tidy), Runs(rest, runs.tidy)
+
+
+def _update(runs: Runs, change: Callable[[list[Tensor], bool], None], foreach: bool | None) -> None:
     """Call `change` on lists of one device and dtype, telling it whether foreach may be used."""
+    lists: dict[tuple[torch.device, torch.dtype, bool], list[Tensor]] = {}
+    entangled: list[Tensor] = []
+    if runs.tidy:
+        for batch in (batch for batch in runs.batches if batch.tensors):
+            lists.setdefault((batch.device, batch.dtype, True), []).extend(batch.tensors)
+    else:
+        apart, entangled = _each_element_once(t for batch in runs.batches for t in batch.tensors)
+        # Changed in copies taken now and written back last, these may overlap anything.
+        copies = [tensor.clone() for tensor in entangled]
+        for tensor in (*apart, *copies):
+            fusable = is_ordinary(tensor) and is_dense(tensor)
+            lists.setdefault((tensor.device, tensor.dtype, fusable), []).append(tensor)
+    for (device, _, fusable), tensors in lists.items():
+        change(tensors, fusable and foreach is not False and _private.supports_foreach(device))
+    for index, tensor in enumerate(entangled):
+        tensor.copy_(copies[index])
+
+
+def _each_element_once(gradients: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """`without_overlap`, for gradients of any kind."""
     ordinary, subclasses = [], {}
     for tensor in gradients:
         if tensor.layout is not torch.strided:
@@ -91,15 +115,4 @@ def _update(
             # foreach cannot write through a lazy conjugate, and a real factor is blind to one.
             ordinary.append(tensor.conj() if tensor.is_conj() else tensor)
     apart, entangled = without_overlap(ordinary)
-    # Changed in copies taken now and written back last, these may overlap anything.
-    copies = [tensor.clone() for tensor in entangled]
-
-    batches: dict[tuple[torch.device, torch.dtype, bool], list[Tensor]] = {}
-    for tensor in (*apart, *copies):
-        batches.setdefault((tensor.device, tensor.dtype, is_dense(tensor)), []).append(tensor)
-    for (device, _, dense), batch in batches.items():
-        change(batch, dense and foreach is not False and _private.supports_foreach(device))
-    for tensor in subclasses.values():
-        change([tensor], False)
-    for tensor, copy in zip(entangled, copies, strict=True):
-        tensor.copy_(copy)
+    return [*apart, *subclasses.values()], entangled

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Hashable, Iterable
 from itertools import chain
-from operator import is_, methodcaller
+from operator import is_, itemgetter
 from types import GeneratorType
 from typing import Any
 
@@ -13,11 +14,9 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from . import _marks, _memo, _private
 from ._marks import ATTRIBUTE, Marks
-from ._private import children_of, parameters_of
+from ._private import CHILDREN, PARAMETERS
 
 Parameters = Tensor | nn.Module | Iterable[Tensor | nn.Module]
-
-_values = methodcaller("values")
 
 
 class Selection:
@@ -60,25 +59,44 @@ class Tree:
 
     def __init__(self, roots: list[nn.Module], tensors: list[Tensor]) -> None:
         self.roots, self.tensors = roots, tensors
-        found: dict[nn.Module, None] = {}
-        _collect(roots, found)
-        self.modules = list(found)
-        shown = chain.from_iterable(map(_values, map(parameters_of, self.modules)))
-        # By id, so that a parameter given twice counts once.
-        self.parameters = {id(p): p for p in chain(shown, tensors) if p is not None}
-        self.module_marks = _inherited_marks(self.modules)
+        self.modules: dict[nn.Module, dict[str, Any]] = {}  # with the __dict__ of each
+        self.module_marks: dict[nn.Module, Marks] = {}
         self.units: list[Any] | None = None  # filled in by the readers
+        given = self._walk() + tensors
+        # By id, so that a parameter given twice counts once.
+        self.parameters: dict[int, Tensor] = dict(zip(map(id, given), given, strict=True))
+        self.parameters.pop(id(None), None)  # a bias that is switched off
+        marks = self.module_marks
+        for module in self.modules if marks else ():  # for what was added since, such as adapters
+            for child in module.children() if module in marks else ():
+                marks[child] = _marks.union(marks[module], marks.get(child, ()))
+
+    def _walk(self) -> list[Tensor]:
+        """Several times as fast as Module.parameters(), which builds names and nests generators."""
+        modules, stack, parameters = self.modules, self.roots[::-1], []
+        while stack:
+            module = stack.pop()
+            if module is None or module in modules:
+                continue
+            attributes = modules[module] = module.__dict__
+            if attributes[CHILDREN]:
+                stack += reversed(attributes[CHILDREN].values())
+            if attributes[PARAMETERS]:
+                parameters += attributes[PARAMETERS].values()
+            if ATTRIBUTE in attributes:
+                self.module_marks[module] = attributes[ATTRIBUTE]
+        return parameters
 
     def contents(self) -> list[object]:
-        """Every child and parameter of these modules, as they are now."""
-        tables = chain(map(children_of, self.modules), map(parameters_of, self.modules))
-        return list(chain.from_iterable(map(_values, tables)))
+        """Every child and parameter of these modules as they are now, listed by one call into C."""
+        tables = map(itemgetter(CHILDREN, PARAMETERS), self.modules.values())
+        return gc.get_referents(*chain.from_iterable(tables))
 
     def parameter_marks(self) -> dict[int, Marks]:
         """The marks that parameters get from their modules, by the parameters' ids."""
         found: dict[int, Marks] = {}
         for module, marks in self.module_marks.items():
-            for param in parameters_of(module).values():
+            for param in self.modules[module][PARAMETERS].values():
                 found[id(param)] = _marks.union(found.get(id(param), ()), marks)
         return found
 
@@ -89,7 +107,7 @@ class Tree:
             _name_modules(root, "", prefixes)
         by_id: dict[int, str] = {}
         for module, prefix in prefixes.items():
-            for name, param in parameters_of(module).items():
+            for name, param in self.modules[module][PARAMETERS].items():
                 by_id.setdefault(id(param), prefix + name)
         for index, tensor in enumerate(self.tensors):
             by_id.setdefault(id(tensor), f"parameters[{index}]")
@@ -106,24 +124,6 @@ def _check_kinds(kinds: Iterable[type]) -> None:
                 f"Expected a tensor, a module or an iterable of them, but found {kind.__name__}. "
                 "Pass the model, or model.parameters()."
             )
-
-
-def _collect(modules: Iterable[nn.Module | None], found: dict[nn.Module, None]) -> None:
-    # Several times as fast as Module.modules(), which builds names and nests generators.
-    for module in modules:
-        if module is not None and module not in found:
-            found[module] = None
-            if children := children_of(module):
-                _collect(children.values(), found)
-
-
-def _inherited_marks(modules: list[nn.Module]) -> dict[nn.Module, Marks]:
-    """The marked modules, and those put inside them since, such as adapters."""
-    found = {module: _marks.marks_of(module) for module in modules if ATTRIBUTE in module.__dict__}
-    for module in modules if found else ():
-        for child in module.children() if module in found else ():
-            found[child] = _marks.union(found[module], found.get(child, ()))
-    return found
 
 
 def _name_modules(module: nn.Module, prefix: str, prefixes: dict[nn.Module, str]) -> None:

@@ -99,11 +99,11 @@ def _tensors_per_unit(device):
     job.backward()
     with Watch(keep=True) as watch:
         clip_grad_norm_(job.model.layers, 0.01)
-    return [(name, len(args[0])) for name, args, _ in watch.calls if "foreach" in name]
+    return [len(args[0]) for name, args, _ in watch.calls if name == "_foreach_mul_"]
 
 
 def test_a_unit_goes_to_the_kernels_as_one_tensor(ranks):
-    assert ranks(2, _tensors_per_unit)[0] == [("_foreach_norm", 5), ("_foreach_mul_", 5)]
+    assert ranks(2, _tensors_per_unit)[0] == [5]
 
 
 def _bad_orders_and_groups(device):

@@ -108,6 +108,7 @@ def test_every_form_of_parameters():
         [net, net.head, net.gain],
         [net.gain, net.embed, net.layers, *net.head.parameters(), net.gain],
         torch.compile(net, backend="eager"),
+        [net, torch.jit.script(nn.Sequential(net.head))],
     ):
         assert clip_grad_norm_(given, math.inf).item() == near(expected)
     assert clip_grad_norm_(net.gain, math.inf).item() == near(net.gain.grad.abs().item())

@@ -47,6 +47,7 @@ def test_tensor_operators():
     _private.foreach_unscale_(tensors, torch.tensor(0.5))
     assert tensors[0].tolist() == [3.0, -3.5] and _private.version_of(tensors[0]) > 0
     assert _private.stored_values(tensors[0].to_sparse()).tolist() == [3.0, -3.5]
+    assert _private.flattened([tensors[0], torch.ones(1, 1)]).tolist() == [3.0, -3.5, 1.0]
     assert _private.supports_foreach(torch.device("cpu"))
     assert not _private.supports_foreach(torch.device("meta"))
     assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()
@@ -66,9 +67,9 @@ def test_modes():
 
 def test_modules_and_wrappers():
     layer = torch.nn.Linear(1, 1)
-    assert list(_private.parameters_of(layer)) == ["weight", "bias"]
+    assert list(vars(layer)[_private.PARAMETERS]) == ["weight", "bias"]
     for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
-        assert set(_private.children_of(wrapper)) < _private.WRAPPER_ATTRIBUTES
+        assert set(vars(wrapper)[_private.CHILDREN]) < _private.WRAPPER_ATTRIBUTES
 
 
 def test_grad_scaler():
@@ -99,14 +100,15 @@ def _fully_shard(device):
     assert _private.local_of(gain).shape == gain.to_local().shape
     assert _private.spec_of(gain).placements == gain.placements
     assert _private.spec_of(gain).mesh is gain.device_mesh
-    assert not list(_private.hidden_shards(job.model))
+    (group,) = _private.param_groups(job.model)
+    assert group.is_sharded and _private.gradients_of([gain]) == [None]
     loss = job.loss()
-    pairs = _private.hidden_shards(job.model)
+    pairs = _private.hidden_shards(group)
     assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)
-    assert not _private.awaits_reduce_scatter(job.model)
+    assert not _private.awaits_reduction(group)
     job.model.set_requires_gradient_sync(False)
     loss.backward()
-    assert _private.awaits_reduce_scatter(job.model)
+    assert _private.awaits_reduction(group)
 
 
 def _fsdp1(device):
@@ -122,7 +124,7 @@ def _fsdp1(device):
     assert held[-1].offset_in_shard + held[-1].numel_in_shard + _private.padding_of(flat) == len(
         flat
     )
-    assert set(_private.children_of(job.model)) < _private.WRAPPER_ATTRIBUTES
+    assert set(vars(job.model)[_private.CHILDREN]) < _private.WRAPPER_ATTRIBUTES
     with job.model.no_sync():
         job.loss().backward()
     assert _private.is_unreduced(flat)

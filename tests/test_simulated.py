@@ -139,7 +139,7 @@ def test_a_stage_without_parameters_reduces_on_the_accelerator():
 
 
 def _one_rank_of(_, world):
-    with simulate(rank=world - 3, pp=4, dp=world // 32, tp=8) as (device, mesh, slices):
+    with simulate(rank=world - 3, pp=4, dp=world // 32, tp=8) as (device, _, slices):
         shard = torch.empty(4, 4, device=device)
         params = [sharded(shard.clone(), slices[name], [Shard(0)]) for name in ("dp", "tp")]
         params.append(with_grad(shard))

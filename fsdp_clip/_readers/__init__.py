@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _private
 from .._layout import Layout
 from .._private import FSDPModule, FullyShardedDataParallel
 from .._selection import Tree
@@ -29,14 +30,9 @@ def read(tree: Tree, *, by_parameter: bool = False, for_norm: bool = True) -> Re
     """The gradients of `tree`. See `Reading` for the options."""
     if tree.units is None:
         fsdp1.check_outside_units(tree.roots, set())
-        kinds = tuple(_UNIT_READERS)
-        units = [module for module in tree.modules if isinstance(module, kinds)]
-        tree.units = [
-            (reader, unit)
-            for kind, reader in _UNIT_READERS.items()
-            for unit in units
-            if isinstance(unit, kind)
-        ]
+        types = set(map(type, tree.modules))  # far fewer than there are modules
+        readers = {t: r for kind, r in _UNIT_READERS.items() for t in types if issubclass(t, kind)}
+        tree.units = [(readers[type(m)], m) for m in tree.modules if type(m) in readers]
     reading = Reading(tree, by_parameter=by_parameter, for_norm=for_norm)
     for reader, unit in tree.units:
         reader(reading, unit)
@@ -56,7 +52,8 @@ def read_unmarked(tree: Tree) -> Iterator[tuple[Tensor, Layout, bool]]:
     reading = Reading(tree)
     for module in tree.modules:
         if isinstance(module, FSDPModule):
-            fully_shard.show_shards(reading, module)
+            for group in _private.param_groups(module):
+                fully_shard.show_shards(reading, group)
         elif isinstance(module, FullyShardedDataParallel):
             for param, layout in fsdp1.unmarked_layouts(module):
                 reading.unclaimed.pop(id(param), None)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _marks, _memo, _private
-from .._layout import REPLICA, Axis, Layout, axis_of, layout
+from .._layout import REPLICA, Layout, axis_of, layout
 from .._marks import COMPLETE, Marks, marks_of
 from .._private import FSDPModule, FullyShardedDataParallel
 from .dtensor import layout_of
@@ -26,7 +26,7 @@ def read_unit(reading: Reading, unit: Any) -> None:
         return
     if _private.is_unreduced(flat):
         raise RuntimeError(_UNREDUCED)
-    if unit.training_state.name != "IDLE":
+    if not _private.is_idle(unit):
         raise RuntimeError(
             f"FSDP is in the state {unit.training_state.name}, where its gradients are not the "
             "reduced shards. Clip after backward has returned, outside summon_full_params."
@@ -37,7 +37,7 @@ def read_unit(reading: Reading, unit: Any) -> None:
     originals = _private.originals_of(flat)
     if originals is None:
         reading.parameters.append(flat)
-        _read_flat(reading, flat, base, marks_of(flat), module_marks)
+        _read_flat(reading, flat, base, getattr(flat, _marks.ATTRIBUTE, ()), module_marks)
         return
     # The optimizer sees the originals' gradients, which may since have left the flat one.
     reading.parameters += originals
@@ -86,7 +86,7 @@ def check_outside_units(modules: Iterable[nn.Module], seen: set[nn.Module]) -> N
                 "To clip a subset, wrap it as a unit of its own, or set use_orig_params=True "
                 "and call mark_sharded(subset, model.process_group)."
             )
-        if children := _private.children_of(module):
+        if children := vars(module)[_private.CHILDREN]:
             check_outside_units([child for child in children.values() if child is not None], seen)
 
 
@@ -123,13 +123,10 @@ def _read_flat(
         reading.add(member, own, flat, None if grad is None else grad.narrow(0, start, length))
 
 
+@_memo.by_identity
 def _unit_layout(unit: Any) -> Layout:
-    return _over(*[None if g is None else axis_of(g) for g in _private.groups_of(unit)])
-
-
-@_memo.by_value
-def _over(sharded: Axis | None, replicated: Axis | None) -> Layout:
-    split, copied = ((axis,) if axis and axis.size > 1 else () for axis in (sharded, replicated))
+    groups = _private.groups_of(unit)
+    split, copied = ((axis_of(g),) if g is not None and g.size() > 1 else () for g in groups)
     return layout(split=split, copied=copied)
 
 

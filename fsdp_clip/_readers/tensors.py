@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
-from .. import _marks
+from .. import _marks, _memo, _private
 from .._layout import REPLICA, Layout
-from .._marks import ATTRIBUTE
+from .._marks import ATTRIBUTE, Marks
 from .._private import FLATTENED, AsyncCollectiveTensor, DTensor, local_of, spec_of
 from . import fsdp1
 from .dtensor import layout_of
@@ -26,15 +27,20 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def read_parameters(reading: Reading) -> None:
-    inherited = reading.tree.parameter_marks()
-    pieces, layouts = reading.pieces, reading.layouts
-    for key, param in reading.unclaimed.items():
-        marks = getattr(param, ATTRIBUTE, ())
-        if inherited:
-            marks = _marks.union(inherited.get(key, ()), marks)
+    params = list(reading.unclaimed.values())
+    reading.parameters += params
+    all_marks: list[Marks] = list(map(getattr, params, repeat(ATTRIBUTE), repeat(())))
+    if inherited := reading.tree.parameter_marks():
+        from_modules = map(inherited.get, reading.unclaimed, repeat(()))
+        all_marks = list(map(_marks.union, from_modules, all_marks))
+
+    pieces, layouts, known = reading.pieces, reading.layouts, _memo.known(layout_of)
+    grads = _private.gradients_of(params)
+    for key, param, grad, marks in zip(reading.unclaimed, params, grads, all_marks, strict=True):
         if isinstance(param, DTensor):
             spec = spec_of(param)
-            layout = layout_of(spec)
+            found = known.get(id(spec))
+            layout = found[0] if found else layout_of(spec)
         elif hasattr(param, FLATTENED):
             fsdp1.read_without_unit(reading, key, param, marks)
             continue
@@ -44,7 +50,6 @@ def read_parameters(reading: Reading) -> None:
             layout = _marks.apply(layout, marks)
         layouts[layout] = None
 
-        grad = param.grad
         if grad is None or layout.elsewhere:
             _add_gradless(reading, key, layout, param)
             continue
@@ -54,7 +59,6 @@ def read_parameters(reading: Reading) -> None:
                 layouts[layout] = None
             grad = local_of(grad)
         pieces.append((key, layout, grad if type(grad) is Tensor else local_part(grad)))
-    reading.parameters += reading.unclaimed.values()
 
 
 def _add_gradless(reading: Reading, key: int, layout: Layout, param: Tensor) -> None:

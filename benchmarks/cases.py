@@ -150,10 +150,37 @@ def titan_peers(params, order=2.0, **options):
     return [Contender("torchtitan", clip, params, order)]
 
 
+def unchecked(name, find_runs, params):
+    """The least that Python can do: it trusts the layout, and is right for this model only."""
+    device = params[0].device
+    buffer = torch.zeros((), dtype=torch.float64, device=device)
+
+    def clip(limit):
+        runs = find_runs()
+        buffer.copy_(torch.linalg.vector_norm(torch.cat(runs), dtype=torch.float64) ** 2)
+        dist.all_reduce(buffer)
+        norm = buffer.sqrt().float()
+        torch._foreach_mul_(runs, (limit / norm).clamp_(max=1))
+        return norm
+
+    return Contender(name, clip, params)
+
+
+def touching_shards(params):
+    spans, end = [], None
+    for shard in (param.grad._local_tensor for param in params):
+        if shard.data_ptr() != end or not shard.storage_offset():
+            spans.append([shard, 0])
+        spans[-1][1] += shard.numel()
+        end = shard.data_ptr() + shard.nbytes
+    return [first.as_strided((length,), (1,)) for first, length in spans]
+
+
 def tiny_list(models):
     params = list(models.fsdp2(models.layers()).parameters())
     peers = [torch_peer(params), fsdp1_peer(models.fsdp1()), *titan_peers(params)]
-    return Case([models.ours(params), *peers])
+    bound = unchecked("unchecked", lambda: touching_shards(params), params)
+    return Case([models.ours(params), *peers, bound])
 
 
 def tiny_module(models):
@@ -168,8 +195,22 @@ def tiny_clipper(models):
     return Case([models.clipper(model), torch_peer(model), function, tracking])
 
 
-def tiny_fsdp1(models, **options):
-    model = models.fsdp1(**options)
+def tiny_fsdp1(models):
+    model = models.fsdp1()
+    params = list(model.parameters())
+
+    def walked():
+        return [p.grad for p in fsdp_clip._selection.Selection(model).tree().parameters.values()]
+
+    bounds = [
+        unchecked("unchecked", lambda: [param.grad for param in params], params),
+        unchecked("unchecked, with a walk", walked, params),
+    ]
+    return Case([models.ours(model), fsdp1_peer(model), *bounds])
+
+
+def tiny_fsdp1_orig(models):
+    model = models.fsdp1(use_orig_params=True)
     return Case([models.ours(model), fsdp1_peer(model)])
 
 
@@ -255,7 +296,7 @@ SPEED = {
     "tiny-module": tiny_module,
     "tiny-clipper": tiny_clipper,
     "tiny-fsdp1": tiny_fsdp1,
-    "tiny-fsdp1-orig": functools.partial(tiny_fsdp1, use_orig_params=True),
+    "tiny-fsdp1-orig": tiny_fsdp1_orig,
     "large": large,
     "large-clips": functools.partial(large, clips=True),
     "large-inf": functools.partial(large, order=math.inf),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from . import _private
 from ._private import PLAIN_TYPES
 
 
@@ -59,6 +60,14 @@ def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
 
 def stretch(tensor: Tensor, start: int, stop: int) -> Tensor:
     """The elements from `start` to `stop` of the storage behind `tensor`."""
+    base = _private.base_of(tensor)  # often the very stretch, and cheaper than a new view
+    if (
+        base is not None
+        and (base.storage_offset(), base.shape, base.stride()) == (start, (stop - start,), (1,))
+        and base.dtype is tensor.dtype
+        and base.untyped_storage() is tensor.untyped_storage()  # not after `.data = ...`
+    ):
+        return base
     return tensor.as_strided((stop - start,), (1,), start)
 
 

@@ -14,15 +14,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from . import _devices, _private
+from ._host_powers import long_power
 from ._memory import blocks, is_dense, is_ordinary
 from ._runs import Batch
 
 _FUSED_ORDERS = (1.0, 2.0, math.inf)
 _BLOCK = 2**19  # elements copied at a time: 4 MiB as float64
 
-# The CPU's norm kernels add up in one float32 accumulator a lane, which is 0.6% off after 64M
-# elements. So squares are summed in rows, and the rows in float64.
-_ROW = 512
 # Up to these sizes one foreach call in float64 is faster than a few operators for each tensor.
 _SHORT_SQUARES, _SHORT = 2**15, 2**11
 
@@ -50,7 +48,7 @@ def powers(batch: Batch, order: float, foreach: bool) -> Iterator[tuple[Tensor, 
     if on_host:
         limit = _SHORT_SQUARES if order == 2 else _SHORT
         lists = [[pair for pair in ordinary if pair[0].numel() <= limit]]
-        singles += [(_host_power(t, order), slot) for t, slot in ordinary if t.numel() > limit]
+        singles += [(long_power(t, order), slot) for t, slot in ordinary if t.numel() > limit]
         dtype = wide
     elif order in _FUSED_ORDERS:
         lists = _fusable_lists(ordinary, batch.simple)
@@ -131,35 +129,3 @@ def _wide_power(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
     dtype = wide.to_complex() if tensor.is_complex() else wide
     parts = [combined(_raised(b.to(dtype).abs(), order), order) for b in blocks(tensor, _BLOCK)]
     return combined(torch.stack(parts), order)
-
-
-def _host_power(tensor: Tensor, order: float) -> Tensor:
-    """A long tensor on the CPU, at the speed of memory where float32 is enough."""
-    if order == math.inf:  # aminmax reads ten times as fast as the inf norm
-        size = tensor.numel() if is_dense(tensor) else _BLOCK
-        ends = [end for block in blocks(tensor, size) for end in block.aminmax()]
-        return torch.stack(ends).abs_().amax().double()
-    if order in (1.0, 2.0) and tensor.dtype != torch.float64:
-        power = _squares(tensor) if order == 2 else _magnitudes(tensor)
-        if power.item() != math.inf:  # else float32 may have overflowed on finite values
-            return power
-    return _wide_power(tensor, order, torch.float64)
-
-
-def _magnitudes(tensor: Tensor) -> Tensor:
-    # Unlike the 1-norm, `sum` adds pairwise.
-    parts = [block.abs().sum(dtype=torch.float32) for block in blocks(tensor, _BLOCK)]
-    return torch.stack(parts).sum(dtype=torch.float64)
-
-
-def _squares(tensor: Tensor) -> Tensor:
-    in_place = tensor.dtype == torch.float32 and is_dense(tensor)
-    norms = []
-    for block in blocks(tensor, _HUGE if in_place else _BLOCK):
-        flat, rest = block.reshape(-1), block.numel() % _ROW
-        if rest:
-            norms.append(vector_norm(flat[-rest:], dtype=torch.float64))
-            flat = flat[:-rest]
-        rows = vector_norm(flat.view(-1, _ROW), dim=1, dtype=torch.float32)
-        norms.append(vector_norm(rows, dtype=torch.float64))
-    return torch.stack(norms).square_().sum()

@@ -44,6 +44,7 @@ PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 supports_foreach = _device_has_foreach_support
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
@@ -87,12 +88,13 @@ def flattened(tensors: list[Tensor]) -> Tensor:
     return torch._utils._flatten_dense_tensors(tensors)
 
 
-def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Each `.grad`. Most of what that costs on a DTensor is a vain search for an override."""
-    if not {DTensor, nn.Parameter}.issuperset(map(type, parameters)):
-        return [param.grad for param in parameters]
-    with torch._C.DisableTorchFunctionSubclass():
-        return [param.grad for param in parameters]
+def row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's mean and population variance, in float32.
+
+    Batch norm's statistics are the one CPU reduction that widens 16-bit values without a copy.
+    """
+    unused = rows.new_zeros(len(rows), dtype=torch.float32)
+    return torch.batch_norm_update_stats(rows[None], unused, unused.clone(), 0.0)
 
 
 def stored_values(sparse: Tensor) -> Tensor:
@@ -149,6 +151,22 @@ def has_groups(mesh: DeviceMesh) -> bool:
 
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[Tensor], Any] = attrgetter("_spec")
+
+
+def usual_gradients(parameters: Sequence[Any]) -> list[tuple[int, Tensor] | None]:
+    """For each DTensor whose gradient has its very spec, as fully_shard's do, the id of that
+    spec and the local gradient. None for the others."""
+    with torch._C.DisableTorchFunctionSubclass():  # `.grad` is mostly a search for an override
+        return [
+            (id(param._spec), grad._local_tensor)
+            if type(param) is DTensor
+            and type(grad := param.grad) is DTensor
+            and grad._spec is param._spec
+            and type(grad._local_tensor) is Tensor
+            else None
+            for param in parameters
+        ]
+
 
 # fully_shard
 

@@ -1,11 +1,10 @@
 """Accuracy for every dtype, size and kind of tensor, in bounded memory."""
 
+import itertools
 import math
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fsdp_clip import clip_grad_norm_, clip_grad_value_
 
@@ -33,6 +32,17 @@ def test_values_that_defeat_a_float32_sum(device, dtype, order):
             grad = values.to(device, dtype)
             norm = clip_grad_norm_(with_grad(grad), math.inf, order)
             assert norm.item() == near(true_norm([grad], order))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("period", [512, 2048])
+def test_every_addition_in_a_row_rounds_the_same_way(device, dtype, period):
+    for small in torch.linspace(2e-4, 4e-4, 21).tolist():
+        rows = torch.full((32, period), small)
+        rows[:, :8] = 1  # one outlier for each lane of a vector
+        rows[:, 1::2] *= -1
+        grad = rows.to(device, dtype)
+        assert clip_grad_norm_(with_grad(grad), math.inf).item() == near(true_norm([grad]))
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -128,31 +138,19 @@ def test_a_sparse_gradient_is_summed_before_it_is_clamped(device):
     assert embedding.weight.grad.to_dense().flatten().tolist() == [2, 0, 1]
 
 
-class LargestTemporary(TorchDispatchMode):
-    """Counts the copy that an operator makes inside for `dtype=`, too."""
-
-    bytes = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        held = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.untyped_storage().data_ptr() not in held:
-                self.bytes = max(self.bytes, leaf.nbytes)
-                for tensor in inputs:
-                    if tensor.dtype != leaf.dtype:
-                        self.bytes = max(self.bytes, tensor.numel() * leaf.element_size())
-        return result
+def peak_bytes(call):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[:, ::2]])
-def test_no_temporary_grows_with_the_shard(order, view):
-    param = with_grad(view(torch.ones(2048, 4096, dtype=torch.bfloat16)))
-    with LargestTemporary() as largest:
-        clip_grad_norm_(param, 0.5, order)
-    assert 0 < largest.bytes <= 4 * 2**20
+def test_extra_memory_stays_far_below_the_size_of_the_shard(order, view):
+    param = with_grad(view(torch.ones(4096, 4096, dtype=torch.bfloat16)))
+    assert 0 < peak_bytes(lambda: clip_grad_norm_(param, 0.5, order)) <= 5 * 2**20
 
 
 def test_a_short_tensor_costs_no_operator_of_its_own():

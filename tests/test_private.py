@@ -48,6 +48,9 @@ def test_tensor_operators():
     assert tensors[0].tolist() == [3.0, -3.5] and _private.version_of(tensors[0]) > 0
     assert _private.stored_values(tensors[0].to_sparse()).tolist() == [3.0, -3.5]
     assert _private.flattened([tensors[0], torch.ones(1, 1)]).tolist() == [3.0, -3.5, 1.0]
+    moments = _private.row_moments(torch.tensor([[256.0, 1.0]], dtype=torch.bfloat16))
+    assert [moment.item() for moment in moments] == [128.5, 127.5**2]
+    assert _private.base_of(tensors[0][1:]) is tensors[0]
     assert _private.supports_foreach(torch.device("cpu"))
     assert not _private.supports_foreach(torch.device("meta"))
     assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()
@@ -101,7 +104,7 @@ def _fully_shard(device):
     assert _private.spec_of(gain).placements == gain.placements
     assert _private.spec_of(gain).mesh is gain.device_mesh
     (group,) = _private.param_groups(job.model)
-    assert group.is_sharded and _private.gradients_of([gain]) == [None]
+    assert group.is_sharded and _private.usual_gradients([gain]) == [None]
     loss = job.loss()
     pairs = _private.hidden_shards(group)
     assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)

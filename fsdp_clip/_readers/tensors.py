@@ -35,40 +35,39 @@ def read_parameters(reading: Reading) -> None:
         all_marks = list(map(_marks.union, from_modules, all_marks))
 
     pieces, layouts, known = reading.pieces, reading.layouts, _memo.known(layout_of)
-    grads = _private.gradients_of(params)
-    for key, param, grad, marks in zip(reading.unclaimed, params, grads, all_marks, strict=True):
-        if isinstance(param, DTensor):
-            spec = spec_of(param)
-            found = known.get(id(spec))
-            layout = found[0] if found else layout_of(spec)
+    shortcuts = _private.usual_gradients(params)
+    for key, param, marks, usual in zip(
+        reading.unclaimed, params, all_marks, shortcuts, strict=True
+    ):
+        # The same result as _read_parameter, in a third of the time.
+        if usual and not marks and (found := known.get(usual[0])):
+            layouts[found[0]] = None
+            pieces.append((key, found[0], usual[1]))
         elif hasattr(param, FLATTENED):
             fsdp1.read_without_unit(reading, key, param, marks)
-            continue
         else:
-            spec, layout = None, REPLICA
-        if marks:
-            layout = _marks.apply(layout, marks)
-        layouts[layout] = None
-
-        if grad is None or layout.elsewhere:
-            _add_gradless(reading, key, layout, param)
-            continue
-        if isinstance(grad, DTensor):
-            if spec_of(grad) is not spec:  # autograd may place it unlike its parameter
-                layout = _marks.apply(own_layout(grad), marks)
-                layouts[layout] = None
-            grad = local_of(grad)
-        pieces.append((key, layout, grad if type(grad) is Tensor else local_part(grad)))
+            _read_parameter(reading, key, param, marks)
 
 
-def _add_gradless(reading: Reading, key: int, layout: Layout, param: Tensor) -> None:
-    # A peer may hold a term of a Partial parameter's gradient, and then waits for ours.
-    awaited = layout.partial and param.requires_grad
-    reading.add(key, layout, param, torch.zeros_like(local_part(param)) if awaited else None)
+def _read_parameter(reading: Reading, key: int, param: Tensor, marks: Marks) -> None:
+    layout, grad = _marked_layout(param, marks), param.grad
+    if grad is None:
+        # A peer may hold a term of a Partial parameter's gradient, and then waits for ours.
+        awaited = layout.partial and param.requires_grad
+        reading.add(key, layout, param, torch.zeros_like(local_part(param)) if awaited else None)
+        return
+    if isinstance(grad, DTensor):  # autograd may place it unlike its parameter
+        reading.layouts[layout] = None
+        layout = _marked_layout(grad, marks)
+    reading.add(key, layout, param, local_part(grad))
+
+
+def _marked_layout(tensor: Tensor, marks: Marks) -> Layout:
+    return _marks.apply(own_layout(tensor), marks) if marks else own_layout(tensor)
 
 
 def read_values(reading: Reading, tensors: Iterable[Tensor]) -> None:
     """Read `tensors` themselves, not their gradients. One given twice counts twice."""
     for tensor in tensors:
         layout = own_layout(tensor)
-        reading.add(id(tensor), layout, tensor, None if layout.elsewhere else local_part(tensor))
+        reading.add(id(tensor), layout, tensor, local_part(tensor))

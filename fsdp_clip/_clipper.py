@@ -54,6 +54,7 @@ class GradClipper:
         max_consecutive_skips: int | None = None,
     ) -> None:
         self._state = State()
+        self._max_norm: float | Tensor | ZClip = math.inf
         self.max_norm = max_norm
         self._order = norm_order(norm_type)
         self._skip_above = (
@@ -87,7 +88,8 @@ class GradClipper:
     def max_norm(self, value: float | Tensor | ZClip) -> None:
         if not isinstance(value, ZClip):
             norm_limit(value)
-            self._state.statistics.zero_()
+            if isinstance(self._max_norm, ZClip):
+                self._state.statistics.zero_()
         self._max_norm = value
 
     @entry_point

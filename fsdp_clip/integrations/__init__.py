@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Each imports its framework only when imported itself."""

@@ -47,8 +47,7 @@ class Labels:
         mine = {label for label in self._labels(reading) if label is not None}
         legs = plan.named_legs()
         known: tuple[set[str], set[int]] = mine, {dist.get_rank()} if legs else set()
-        # Twice, if the groups do not form one mesh: the ranks of a group must end up alike.
-        labels, self._ranks = _collectives.spread(known, legs * min(plan.route.rows, 2), _merge)
+        labels, self._ranks = _collectives.spread(known, legs, _merge)
         self.slots = {label: slot for slot, label in enumerate(sorted(labels, key=_natural), 1)}
         self._followed: tuple[Tree, list[int]] | None = None
         self._indices: dict[tuple[object, ...], Tensor] = {}

@@ -66,6 +66,11 @@ def apply(base: Layout, marks: Marks, fsdp1: bool = False) -> Layout:
         if axis.size == 1 or (fsdp1 and any(axis.ranks == own.ranks for own in base.split)):
             continue
         check_independent(axis, result)
+        if fsdp1 and any(len(axis.ranks & own.ranks) > 1 for own in base.copied):
+            raise ValueError(
+                f"Parameters are marked for {axis}, but FSDP1 keeps copies of them there, as "
+                "under NO_SHARD. Mark only the group that a unit is sharded over."
+            )
         if mark.startswith(TIED):
             result = layout(result, tied=(*result.tied, axis))
         else:

@@ -79,7 +79,10 @@ class Plan:
 
     def named_legs(self) -> list[tuple[Axis, torch.device]]:
         """Groups, with a device for each, over which a value reaches all who hold the model."""
-        axes = named_axes(self.layouts, self.scope.stages, self.scope.whole)
+        stages, whole, _ = self.scope
+        # Twice around the stage if its groups do not form one mesh, so that its ranks end up alike.
+        within = named_axes(self.layouts) * min(self.route.rows, 2)
+        axes = [whole] if whole else [*within, stages] if stages else within
         home = CPU if self.device.type == "meta" else self.device
         return [(axis, self.scope.device_for(axis, home)) for axis in axes]
 

@@ -150,7 +150,11 @@ def has_groups(mesh: DeviceMesh) -> bool:
 # DTensor. A spec has a `mesh` and `placements`.
 
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
-spec_of: Callable[[Tensor], Any] = attrgetter("_spec")
+
+
+def spec_of(tensor: Tensor) -> Any:
+    """A DTensor's spec, the one that DDP leaves on the local shard of a DTensor, or None."""
+    return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, "_st_info", None)
 
 
 def usual_gradients(parameters: Sequence[Any]) -> list[tuple[int, Tensor] | None]:
@@ -198,6 +202,16 @@ def awaits_reduction(group: Any) -> bool:
         if group.reduce_grads and param.sharded_param.grad is not None:
             break
     return group._partial_reduce_output is not None
+
+
+# DDP
+
+
+def localized_shards(ddp: Any) -> list[Tensor]:
+    """Over tensor parallelism, the plain shards that DDP made of the model's DTensors."""
+    if getattr(ddp, "device_mesh", None) is None:
+        return []
+    return [param for param in ddp._module_parameters if spec_of(param) is not None]
 
 
 # FSDP1. The per-member lists of a flat parameter run in parallel.

@@ -62,15 +62,13 @@ def choose_route(layouts: tuple[Layout, ...], stages: Axis | None, whole: Axis |
     return Route(shares, len(chains), row_legs, legs, depth > 1, sharded)
 
 
-def named_axes(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -> list[Axis]:
-    """Groups that between them reach every rank known to hold the model, replicas included."""
-    if whole:
-        return [whole]
+def named_axes(layouts: Sequence[Layout]) -> list[Axis]:
+    """Groups that between them reach every rank known to hold this stage, replicas included."""
     axes: dict[frozenset[int], Axis] = {}
     for each in _in_agreed_order(layouts):
         for axis in (*each.split, *(axis for axis, _ in each.partial), *each.copied):
             axes.setdefault(axis.ranks, axis)
-    return [*axes.values(), *([stages] if stages else [])]
+    return list(axes.values())
 
 
 def _check(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -> None:

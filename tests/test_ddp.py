@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fsdp_clip import clip_grad_norm_
 
-from .support.layouts import start
+from .support.layouts import mesh_of, split_layers, start
 from .support.oracle import assert_clipped, error_of, near, snapshot
 
 
@@ -43,3 +43,20 @@ def test_gradients_under_no_sync_never_pass_in_silence(ranks, bucket_views):
         ranks(2, _unsynced, bucket_views)[0],
         """DDP has not reduced these gradients: the last backward ran under no_sync(). Clip after the backward that runs outside it.""",
     )
+
+
+def _over_tensor_parallelism(device):
+    mesh = mesh_of(device, dp=2, tp=2)
+    job = start(device, data=mesh["dp"])
+    split_layers(job.model.layers, mesh["tp"])
+    job.model = DDP(job.model, device_mesh=mesh["dp"])
+    params = list(job.model.parameters())  # plain tensors, though some are shards
+    job.backward()
+    before = snapshot(params)
+    assert "taken before then" in error_of(ValueError, clip_grad_norm_, job.model, 0.1)
+    assert clip_grad_norm_(params, 0.1).item() == near(job.true_norm())
+    assert_clipped(before, job.true_norm(), 0.1)
+
+
+def test_shards_that_ddp_has_made_plain_still_count_as_shards(ranks):
+    ranks(4, _over_tensor_parallelism)

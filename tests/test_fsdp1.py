@@ -91,7 +91,7 @@ def test_parameters_without_their_unit_need_a_mark(ranks):
     assert_expected_inline(
         flat,
         """\
-These parameters are FSDP1 shards, which do not say how they are sharded, so their norm would be this rank's alone. Pass the FullyShardedDataParallel module itself. To clip a subset, first call mark_sharded(subset, model.process_group).
+These parameters are FSDP1 shards, which do not say how they are sharded, so their norm would be this rank's alone. Pass the FullyShardedDataParallel module itself. To clip a subset, first mark it with the group that it is sharded over, as in mark_sharded(subset, model.process_group).
 The weights of this Net lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).
 The weights of this Linear lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).""",
     )
@@ -108,6 +108,16 @@ def _expert_marks_say_nothing_of_fsdp1(device):
 
 def test_a_mark_made_before_wrapping_does_not_stand_in_for_the_unit(ranks):
     ranks(4, _expert_marks_say_nothing_of_fsdp1)
+
+
+def _marked_though_replicated(device):
+    model = build("fsdp1-no_shard-orig", device).backward().model
+    mark_sharded(model.head, model.process_group)
+    return error_of(ValueError, clip_grad_norm_, model, 1.0)
+
+
+def test_a_mark_that_contradicts_the_unit_is_refused(ranks):
+    assert "FSDP1 keeps copies" in ranks(2, _marked_though_replicated)[0]
 
 
 def _falling_maxima(device):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fsdp_clip
 from fsdp_clip import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
@@ -37,6 +37,20 @@ def _left_unsharded(device, name, how):
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp2-tp"])
 def test_a_module_that_shows_unsharded_parameters(ranks, name, how):
     ranks(world_size(name), _left_unsharded, name, how)
+
+
+def _half_of_a_unit(device):
+    job, mesh = start(device), mesh_of(device, dp=2)
+    fully_shard(list(job.model.layers), mesh=mesh)
+    fully_shard(job.model, mesh=mesh).set_reshard_after_backward(False)
+    job.backward()
+    expected = true_norm(param.grad for param in job.twins[0].layers[0].parameters())
+    assert clip_grad_norm_(job.model.layers[0], math.inf).item() == near(expected)
+    assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
+
+
+def test_one_of_two_modules_that_were_sharded_together(ranks):
+    ranks(2, _half_of_a_unit)
 
 
 def _unsynced(device, how):

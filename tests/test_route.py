@@ -97,6 +97,13 @@ def _random_layouts(device, depth, cases):
         if seed % 4 == 0:
             report = fsdp_clip.validate(params, order, **options)
             assert report.ok and report.reference_norm == near(expected), (seed, report)
+        if seed % 4 == 1:
+            stage_model = nn.ModuleDict({f"stage{stage}": nn.ParameterList(params)})
+            clipper = fsdp_clip.GradClipper(
+                stage_model, math.inf, order, track="parameters", **options
+            )
+            parts = list(clipper.clip_().norms.values())
+            assert true_norm(parts, order) == near(expected), seed
         with Watch() as watch:
             norm = fsdp_clip.clip_grad_norm_(params, max_norm, order, **options)
         assert norm.item() == near(expected), seed

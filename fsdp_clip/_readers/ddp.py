@@ -13,6 +13,11 @@ from .tensors import local_part
 
 def read_unit(reading: Reading, ddp: DistributedDataParallel) -> None:
     reading.layouts[layout(copied=(axis_of(ddp.process_group),))] = None
+    if any(id(shard) not in reading.tree.parameters for shard in _private.localized_shards(ddp)):
+        raise ValueError(
+            "Over tensor parallelism, DDP drops the sharded parameters from its modules in the "
+            "first forward. Pass a list(model.parameters()) that was taken before then."
+        )
     if ddp.require_forward_param_sync:
         return
     # The last forward ran under no_sync or under no_grad; DDP keeps no record of which. But a

@@ -56,7 +56,8 @@ def read_without_unit(reading: Reading, key: int, param: Tensor, marks: Marks) -
         raise ValueError(
             "These parameters are FSDP1 shards, which do not say how they are sharded, so their "
             "norm would be this rank's alone. Pass the FullyShardedDataParallel module itself. "
-            "To clip a subset, first call mark_sharded(subset, model.process_group)."
+            "To clip a subset, first mark it with the group that it is sharded over, as in "
+            "mark_sharded(subset, model.process_group)."
         )
     if not _private.is_flat(param):
         reading.add(key, _marks.apply(REPLICA, marks), param, param.grad)

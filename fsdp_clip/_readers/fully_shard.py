@@ -23,5 +23,6 @@ def read_unit(reading: Reading, module: nn.Module) -> None:
 def show_shards(reading: Reading, group: object) -> None:
     """After a forward, or without reshard_after_backward, a module shows gradless copies."""
     for shown, sharded in _private.hidden_shards(group):
-        reading.unclaimed.pop(id(sharded), None)
-        reading.unclaimed[id(shown)] = sharded  # under the key by which its module names it
+        if id(shown) in reading.unclaimed:  # a group may span modules that were not all given
+            reading.unclaimed.pop(id(sharded), None)
+            reading.unclaimed[id(shown)] = sharded  # under the key by which its module names it

@@ -18,7 +18,8 @@ from .reading import Reading
 
 
 def own_layout(tensor: Tensor) -> Layout:
-    return layout_of(spec_of(tensor)) if isinstance(tensor, DTensor) else REPLICA
+    spec = spec_of(tensor)
+    return REPLICA if spec is None else layout_of(spec)
 
 
 def local_part(tensor: Tensor) -> Tensor:

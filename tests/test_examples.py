@@ -1,0 +1,84 @@
+"""The examples and the benchmark, under torchrun as a user would start them."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from .support.harness import ROOT, run_command, torchrun
+from .support.oracle import near
+
+sys.path.append(str(ROOT / "examples"))
+import tiny_transformer
+
+
+def numbers(name, output):
+    return [float(value) for value in re.findall(rf"^step.* {name} ([\d.]+)", output, re.MULTILINE)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "world"), [("fsdp1", 2), ("fsdp2", 2), ("hsdp", 4), ("fsdp2-tp", 4)]
+)
+def test_training_learns_and_validates(layout, world):
+    output = torchrun(world, "examples/train.py", "--layout", layout, "--steps", 6)
+    first, last = numbers("loss", output)
+    assert last < first - 0.5 and "clipped" in output and "validate ok" in output
+
+
+def test_a_real_pipeline_schedule_matches_the_unsharded_run():
+    output = torchrun(4, "examples/pipeline.py", "--steps", 3)
+    model, expected = tiny_transformer.Transformer().double(), []
+    model.head.weight = model.embed.weight
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step in (1, 2, 3):
+        tokens = torch.cat([tiny_transformer.batch(step, rank) for rank in (0, 1)])
+        tiny_transformer.loss_of(model(tokens[:, :-1]), tokens[:, 1:]).backward()
+        expected.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert numbers("norm", output) == near(expected, 1e-4) and "validate ok" in output
+
+
+def test_spikes_skips_the_corrupted_batches_and_plots(tmp_path):
+    pytest.importorskip("matplotlib")
+    output = torchrun(2, "examples/spikes.py", "--steps", 16, "--output", tmp_path / "plot.png")
+    assert re.findall(r"skipped (\d+)", output) == ["0", "0", "6"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+_SAVE_A_TINY_MODEL = """
+import sys, tokenizers, transformers
+vocabulary = {word: index for index, word in enumerate("one two three four ?".split())}
+tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(sys.argv[1])
+config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=2, n_head=2, n_positions=16)
+transformers.GPT2LMHeadModel(config).save_pretrained(sys.argv[1])
+"""
+
+
+def test_finetuning_resumes_where_it_stopped(tmp_path):
+    pytest.importorskip("peft")
+    run_command(sys.executable, "-c", _SAVE_A_TINY_MODEL, tmp_path / "model")
+    (tmp_path / "text.txt").write_text("one two three four two " * 20)
+
+    def finetune(folder, steps):
+        options = "--model", tmp_path / "model", "--context", 8, "--lora", 2, "--lr", 0.05
+        where = "--checkpoints", tmp_path / folder, "--steps", steps
+        output = torchrun(2, "examples/finetune.py", tmp_path / "text.txt", *options, *where)
+        return re.findall(r"^step .*", output, re.MULTILINE)
+
+    whole = finetune("a", 4)
+    assert len(whole) == 4 and finetune("b", 2) + finetune("b", 4) == whole
+    assert [path.name for path in (tmp_path / "b").iterdir()] == ["step-4"]
+
+
+def test_the_benchmark_reports_each_contender(tmp_path):
+    options = "--seconds", 0, "--megabytes", 1, "--backend", "gloo", "--json", tmp_path / "out.json"
+    torchrun(2, "benchmarks/run.py", "tiny-list", "large-clips", *options)
+    cases = json.loads((tmp_path / "out.json").read_text())["cases"]
+    for ours, peer, *_, floor in cases.values():
+        assert [row["contender"] for row in (ours, peer, floor)] == ["fsdp_clip", "torch", "floor"]
+        assert ours["collectives"] == 1 and ours["error"] < 1e-5

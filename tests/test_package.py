@@ -1,0 +1,41 @@
+"""What `import fsdp_clip` needs. scripts/check-package tests the built package."""
+
+import sys
+
+from .support.harness import run_command
+
+_USE = """
+import fsdp_clip
+model = torch.nn.Linear(1, 2, bias=False)
+model.weight.grad = torch.tensor([[3.0], [4.0]])
+assert fsdp_clip.validate(model).ok
+clipper = fsdp_clip.GradClipper(model, 10.0, track="layers")
+assert clipper.clip_().total_norm == fsdp_clip.clip_grad_norm_(model, 1.0) == 5
+"""
+
+
+def test_importing_pulls_in_no_framework():
+    script = f"""
+import sys, torch
+{_USE}
+import fsdp_clip.integrations
+print(*{{"transformers", "accelerate", "lightning", "torchtitan", "matplotlib"}} & set(sys.modules), "done")
+"""
+    assert run_command(sys.executable, "-c", script).splitlines()[-1] == "done"
+
+
+def test_a_torch_built_without_distributed_support():
+    """Simulated: torch.distributed is imported anew, as it would be without its C++ half."""
+    script = f"""
+import sys, torch, torch._dynamo
+del torch._C._c10d_init
+for name in [name for name in sys.modules if name.startswith("torch.distributed")]:
+    del sys.modules[name]
+for name in ("fsdp", "tensor", "distributed_c10d", "_functional_collectives"):
+    sys.modules[f"torch.distributed.{{name}}"] = None
+import torch.distributed
+assert not torch.distributed.is_available() and not hasattr(torch.distributed, "all_reduce")
+{_USE}
+print("done")
+"""
+    assert run_command(sys.executable, "-c", script).splitlines()[-1] == "done"

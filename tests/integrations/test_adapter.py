@@ -20,5 +20,6 @@ def test_a_missing_framework_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightning", None)
     monkeypatch.delitem(sys.modules, "fsdp_clip.integrations.lightning", raising=False)
     assert_expected_inline(
-        error_of(ImportError, __import__, "fsdp_clip.integrations.lightning"), """This adapter needs lightning: pip install "lightning>=2.6,<3.0\""""
+        error_of(ImportError, __import__, "fsdp_clip.integrations.lightning"),
+        """This adapter needs lightning: pip install "lightning>=2.6,<3.0\"""",
     )

@@ -175,7 +175,10 @@ def _refusals(device):
 
 
 def test_what_cannot_be_clipped_is_refused():
-    assert_expected_inline(run_ranks(1, _refusals)[0], """\
+    assert_expected_inline(
+        run_ranks(1, _refusals)[0],
+        """\
 GradClipCallback and gradient_clip_val would both clip. Remove gradient_clip_val from the Trainer.
 GradClipCallback guards one optimizer, as it cannot tell which of several step together. Call GradClipper.step in your training_step instead.
-max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.""")
+max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.""",
+    )

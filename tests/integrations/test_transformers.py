@@ -36,7 +36,7 @@ class Weights(transformers.TrainerCallback):
         self.seen.append(bits(model))
 
 
-def _trainer(device, folder, version, world=2, **arguments):
+def make_trainer(device, folder, version, world=2, **arguments):
     if world > 1:
         act_like_torchrun(device)
     defaults = {"max_grad_norm": MAX_NORM, "save_strategy": "no", "optim": "adamw_torch"}
@@ -63,12 +63,12 @@ def _trainer(device, folder, version, world=2, **arguments):
     return trainer
 
 
-def _logged(trainer, key):
+def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def _train(device, folder, version, max_grad_norm, scaled):
-    trainer = _trainer(device, folder, version, max_grad_norm=max_grad_norm)
+    trainer = make_trainer(device, folder, version, max_grad_norm=max_grad_norm)
     if scaled:  # as under fp16, which accelerate does not offer on the CPU
         trainer.accelerator.scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
     weights, passes = Weights(), []
@@ -81,11 +81,11 @@ def _train(device, folder, version, max_grad_norm, scaled):
 
     if version:
         assert_sharded(trainer.model_wrapped)
-    assert_matches(trainer.model_wrapped, _logged(trainer, "grad_norm"), max_grad_norm or math.inf)
+    assert_matches(trainer.model_wrapped, logged(trainer, "grad_norm"), max_grad_norm or math.inf)
     assert weights.seen[BAD_STEP] == weights.seen[BAD_STEP - 1] != weights.seen[BAD_STEP + 1]
     assert len(passes) == STEPS
-    assert _logged(trainer, "clip/skips") == [step >= BAD_STEP for step in range(STEPS)]
-    assert 0 < _logged(trainer, "grad_norm/layers.1")[0] < _logged(trainer, "grad_norm")[0]
+    assert logged(trainer, "clip/skips") == [step >= BAD_STEP for step in range(STEPS)]
+    assert 0 < logged(trainer, "grad_norm/layers.1")[0] < logged(trainer, "grad_norm")[0]
     assert not scaled or trainer.accelerator.scaler.get_scale() == 32
 
 
@@ -105,11 +105,11 @@ def test_trainer_matches_an_unsharded_run(tmp_path, version, max_grad_norm, scal
 
 
 def _resume(device, folder, version, checkpoint):
-    trainer = _trainer(device, folder, version, save_strategy="steps", save_steps=4)
+    trainer = make_trainer(device, folder, version, save_strategy="steps", save_steps=4)
     attach(trainer, max_norm=ZClip(None, warmup_steps=2, z_threshold=0.1))
     trainer.train(resume_from_checkpoint=checkpoint)
     keys = ("clip/threshold", "clip/rate", "clip/skips")
-    return [_logged(trainer, key)[-2:] for key in keys], bits(trainer.model_wrapped)
+    return [logged(trainer, key)[-2:] for key in keys], bits(trainer.model_wrapped)
 
 
 @pytest.mark.parametrize("version", [2, None])
@@ -120,7 +120,7 @@ def test_the_state_goes_with_the_checkpoint(tmp_path, version):
 
 
 def _refusals(device, folder):
-    trainer = _trainer(device, folder, None, world=1, save_strategy="steps", save_steps=2)
+    trainer = make_trainer(device, folder, None, world=1, save_strategy="steps", save_steps=2)
     trainer.train_dataset = trainer.train_dataset[:4]
     trainer.train()
     messages = [
@@ -140,9 +140,12 @@ def _refusals(device, folder):
 
 
 def test_what_cannot_be_clipped_is_refused(tmp_path):
-    assert_expected_inline(run_ranks(1, _refusals, tmp_path, backend="gloo")[0], """\
+    assert_expected_inline(
+        run_ranks(1, _refusals, tmp_path, backend="gloo")[0],
+        """\
 object has no _clip_grad_norm, so fsdp_clip cannot take over its clipping. Pass a transformers.Trainer of a supported release.
 track must be "parameters", "layers" or a function from a parameter's name to a label, not 'all'.
 DEEPSPEED keeps its gradients to itself, so fsdp_clip cannot clip them. Use its own clipping, or train with FSDP or DDP and an ordinary optimizer.
 fsdp_clip is already attached to this trainer. Call attach once.
-This Trainer is about to step without having called _get_grad_norm, so fsdp_clip has not clipped. Use Trainer's own loop, or GradClipper in yours.""")
+This Trainer is about to step without having called _get_grad_norm, so fsdp_clip has not clipped. Use Trainer's own loop, or GradClipper in yours.""",
+    )

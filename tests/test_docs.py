@@ -1,0 +1,224 @@
+"""Run the Python blocks of the README and the docs, and hold their claims against the source."""
+
+import ast
+import contextlib
+import inspect
+import math
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import fsdp_clip
+
+from .integrations import training
+from .support.harness import ROOT, run_ranks
+from .support.layouts import build, mesh_of, start, wrap
+from .support.models import Net, batch
+from .support.oracle import assert_clipped, near, snapshot
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCKS = [
+    pytest.param(setting, code, id=f"{path.stem}-{setting}")
+    for path, text in PAGES.items()
+    for setting, code in re.findall(r"(?:<!-- tested: (\w+) -->\n)?```python\n(.*?)```", text, re.S)
+]
+
+
+@contextlib.contextmanager
+def _clipping(job, **names):
+    """Yields the names that a block may use, and then checks the clip that it made."""
+    before = snapshot(job.model.parameters())
+    names["model"] = job.model
+    yield names
+    if "report" not in names:
+        assert names["norm"].item() == near(job.true_norm()) and job.true_norm() > 0.5
+        assert_clipped(before, job.true_norm(), 1.0)
+
+
+def fsdp1(device, _):
+    return _clipping(build("fsdp1-full_shard", device).backward())
+
+
+def fsdp2(device, _):
+    return _clipping(build("fsdp2", device).backward())
+
+
+def pipeline(device, _):
+    job = build("pipeline", device).backward()
+    return _clipping(job, model_parts=[job.model], mesh={"pp": job.options["pp_mesh"]})
+
+
+def experts(device, _):
+    job = start(device, Net(experts=2), experts=2)
+    weight = job.model.experts.weight
+    weight.data = weight.data[[dist.get_rank()]]
+    job.model = wrap(job.model, device, ignored_modules=[job.model.experts])
+    return _clipping(job.backward(), ep_mesh=mesh_of(device, ep=2))
+
+
+@contextlib.contextmanager
+def loop(device, _):
+    model, logged = build("fsdp2", device).model, []
+    model.register_forward_hook(lambda _, args, loss: loss * (math.nan if len(logged) == 1 else 1))
+    batches = [batch(step, dist.get_rank()) for step in range(3)]
+    optimizer = torch.optim.AdamW(model.parameters())
+    yield {"model": model, "batches": batches, "optimizer": optimizer, "log": logged.append}
+    assert [entry["clip/skips"] for entry in logged] == [0, 1, 1]
+    assert logged[2]["grad_norm/layers.1"] > 0
+
+
+@contextlib.contextmanager
+def scaler(device, _):
+    job = build("fsdp2", device)
+    job.twin_backward()
+    names = {
+        "optimizer": torch.optim.AdamW(job.model.parameters()),
+        "clipper": fsdp_clip.GradClipper(job.model, 1.0),
+        "scaler": torch.amp.GradScaler("cpu"),
+        "loss": job.loss(),
+    }
+    yield names
+    assert names["result"].total_norm.item() == near(job.true_norm())
+
+
+@contextlib.contextmanager
+def checkpoint(device, folder):
+    model = build("fsdp2", device).backward().model
+    clipper = fsdp_clip.GradClipper(model, 1.0)
+    clipper.clip_()
+    dcp.save({"model": model.state_dict()}, checkpoint_id=folder / "without")
+    dcp.save({"model": model.state_dict(), "clipper": clipper}, checkpoint_id=folder / "with")
+    clipper.clip_()
+    names = {"model": model, "clipper": clipper, "folder": folder / "without", "dcp": dcp}
+    yield names
+    assert clipper.state_dict()["accepted_steps"] == 2
+    exec(names["code"], names | {"folder": folder / "with"})
+    assert clipper.state_dict()["accepted_steps"] == (1 if "state" in names else 2)
+
+
+@contextlib.contextmanager
+def transformers(device, folder):
+    from .integrations.test_transformers import logged, make_trainer
+
+    trainer = make_trainer(device, folder, version=2)
+    yield {"trainer": trainer}
+    training.assert_matches(trainer.model_wrapped, logged(trainer, "grad_norm"))
+
+
+@contextlib.contextmanager
+def lightning(device, folder):
+    import lightning
+
+    from .integrations.test_lightning import Task
+
+    settings = {"accelerator": "cpu", "devices": 1, "max_steps": 2, "default_root_dir": folder}
+    names = {
+        "lightning": lightning,
+        "settings": settings | {"enable_checkpointing": False, "logger": False},
+    }
+    yield names
+    names["trainer"].fit(Task())
+    assert names["trainer"].callback_metrics["grad_norm/model.head"] > 0
+
+
+@contextlib.contextmanager
+def torchtitan(device, _):
+    names = {}
+    yield names
+    assert isinstance(names["config"].gradient_clipper.build(), names["GradientClipper"])
+
+
+def _own_batches(size):
+    rows = training.samples(2)[dist.get_rank() :: 2]
+    groups = (rows[index : index + size] for index in range(0, len(rows), size))
+    return [torch.utils.data.default_collate(group) for group in groups]
+
+
+@contextlib.contextmanager
+def accelerate(device, _, version):
+    from accelerate import Accelerator
+
+    training.act_like_torchrun(device)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=training.ACCUMULATION)
+    training.shard_under_accelerate(accelerator, version, device)
+    model = training.Regression()
+    model, optimizer = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters(), **training.ADAMW)
+    )
+    batches = _own_batches(1)
+    del batches[training.BAD_STEP * 2 : training.BAD_STEP * 2 + 2]  # this recipe does not skip
+    names = {"accelerator": accelerator, "model": model, "optimizer": optimizer, "batches": batches}
+    yield names
+    training.assert_sharded(model)
+    training.assert_matches(model, [names["norm"].item()])
+
+
+@contextlib.contextmanager
+def fabric(device, _, version):
+    from lightning.fabric import Fabric
+    from lightning.fabric.strategies import FSDPStrategy, ModelParallelStrategy
+
+    class FSDPOnCPU(FSDPStrategy):
+        def setup_module(self, module):
+            return torch.distributed.fsdp.FullyShardedDataParallel(
+                module, device_id=device, use_orig_params=True
+            )
+
+    def parallelize(model, mesh):
+        return torch.distributed.fsdp.fully_shard(model, mesh=mesh["data_parallel"])
+
+    training.act_like_torchrun(device)
+    strategy = FSDPOnCPU() if version == 1 else ModelParallelStrategy(parallelize, 2, 1)
+    fabric = Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup_module(training.Regression())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), **training.ADAMW))
+    names = {"fabric": fabric, "model": model, "optimizer": optimizer, "batches": _own_batches(2)}
+    yield names
+    training.assert_sharded(model)
+    training.assert_matches(model._forward_module, [names["norm"].item()])
+
+
+def _run_block(device, setting, code, *args):
+    with globals()[setting](device, *args) as names:
+        names.update(fsdp_clip=fsdp_clip, dist=dist, code=code)
+        exec(code, names)
+
+
+@pytest.mark.parametrize(("setting", "code"), BLOCKS)
+def test_block(setting, code, tmp_path):
+    assert setting, "put <!-- tested: SETTING --> on the line before each Python block"
+    if setting in ("transformers", "lightning", "torchtitan", "accelerate", "fabric"):
+        pytest.importorskip(setting.replace("fabric", "lightning"))
+    for versions in [(1,), (2,)] if setting in ("accelerate", "fabric") else [()]:
+        run_ranks(
+            1 if setting == "lightning" else 2, _run_block, setting, code, tmp_path, *versions
+        )
+
+
+def test_every_public_signature_is_in_the_docs():
+    text = re.sub(r",\s+", ", ", "\n".join(PAGES.values()))
+    for name in set(fsdp_clip.__all__) - {"ClipResult", "Explanation", "ValidationReport"}:
+        given = inspect.signature(getattr(fsdp_clip, name)).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
+        assert f"{name}{bare}" in text
+
+
+def test_the_errors_page_quotes_real_messages():
+    trees = [ast.parse(path.read_text()) for path in ROOT.glob("fsdp_clip/**/*.py")]
+    source = [str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
+    cells = re.findall(r"^\| (`.*?`) \|", PAGES[ROOT / "docs/errors.md"], re.M)
+    quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
+    assert len(quotes) > 25
+    assert [quote for quote in quotes if not any(quote in text for text in source)] == []
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", text):
+            target = (path.parent / target).resolve()
+            assert target.exists(), f"{path.name}: {target}"
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in PAGES[target].lower()

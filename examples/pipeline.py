@@ -53,7 +53,7 @@ def main():
         optimizer.zero_grad()
         tokens = batch(step, mesh["dp"].get_local_rank()).to(device)
         if index == 0:
-            schedule.step(tokens[:, :-1])
+            schedule.step(tokens[:, :-1].contiguous())
         else:
             schedule.step(target=tokens[:, 1:])
         dist.all_reduce(tied.weight.grad.to_local(), group=stages.get_group())

@@ -259,7 +259,9 @@ def test_memory_is_flat_over_ten_thousand_steps():
     assert steps(9_000) - objects < 50
     tracemalloc.start()
     try:
-        steps(900)
-        assert tracemalloc.get_traced_memory()[0] < 20_000
+        steps(400)  # until what each step replaces is all traced
+        settled = tracemalloc.get_traced_memory()[0]
+        steps(500)
+        assert tracemalloc.get_traced_memory()[0] - settled < 500 * 8  # less than a pointer a step
     finally:
         tracemalloc.stop()

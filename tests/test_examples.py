@@ -1,13 +1,18 @@
-"""The examples and the benchmark, under torchrun as a user would start them."""
+"""The examples and the benchmark."""
 
+import contextlib
+import io
 import json
+import os
 import re
+import runpy
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from .support.harness import ROOT, run_command, torchrun
+from .support.harness import GPUS, ROOT, run_ranks, torchrun
 from .support.oracle import near
 
 sys.path.append(str(ROOT / "examples"))
@@ -16,6 +21,20 @@ import tiny_transformer
 
 def numbers(name, output):
     return [float(value) for value in re.findall(rf"^step.* {name} ([\d.]+)", output, re.MULTILINE)]
+
+
+def _run_script(_, script, *args):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(GPUS + 1))  # too few GPUs: use gloo
+    dist.init_process_group = lambda backend: None
+    sys.argv = [script, *map(str, args)]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    return output.getvalue()
+
+
+def on_two_ranks(script, *args):
+    """Like torchrun, without importing the frameworks anew for each rank."""
+    return run_ranks(2, _run_script, script, *args)[0]
 
 
 @pytest.mark.parametrize(
@@ -43,31 +62,33 @@ def test_a_real_pipeline_schedule_matches_the_unsharded_run():
 
 def test_spikes_skips_the_corrupted_batches_and_plots(tmp_path):
     pytest.importorskip("matplotlib")
-    output = torchrun(2, "examples/spikes.py", "--steps", 16, "--output", tmp_path / "plot.png")
+    output = on_two_ranks("examples/spikes.py", "--steps", 80, "--output", tmp_path / "plot.png")
     assert re.findall(r"skipped (\d+)", output) == ["0", "0", "6"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-_SAVE_A_TINY_MODEL = """
-import sys, tokenizers, transformers
-vocabulary = {word: index for index, word in enumerate("one two three four ?".split())}
-tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(sys.argv[1])
-config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=2, n_head=2, n_positions=16)
-transformers.GPT2LMHeadModel(config).save_pretrained(sys.argv[1])
-"""
+def _save_a_tiny_model(folder):
+    import tokenizers
+    import transformers
+
+    vocabulary = {word: index for index, word in enumerate(["one", "two", "three", "four", "?"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=2, n_head=2, n_positions=16)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
-def test_finetuning_resumes_where_it_stopped(tmp_path):
+@pytest.mark.parametrize("lora", [(), ("--lora", 2)])
+def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
     pytest.importorskip("peft")
-    run_command(sys.executable, "-c", _SAVE_A_TINY_MODEL, tmp_path / "model")
+    _save_a_tiny_model(tmp_path / "model")
     (tmp_path / "text.txt").write_text("one two three four two " * 20)
 
     def finetune(folder, steps):
-        options = "--model", tmp_path / "model", "--context", 8, "--lora", 2, "--lr", 0.05
+        options = "--model", tmp_path / "model", "--context", 8, "--lr", 0.05, *lora
         where = "--checkpoints", tmp_path / folder, "--steps", steps
-        output = torchrun(2, "examples/finetune.py", tmp_path / "text.txt", *options, *where)
+        output = on_two_ranks("examples/finetune.py", tmp_path / "text.txt", *options, *where)
         return re.findall(r"^step .*", output, re.MULTILINE)
 
     whole = finetune("a", 4)

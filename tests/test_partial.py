@@ -65,7 +65,10 @@ def _coalesced(device):
     assert validate(params).ok
     clip_grad_value_(params, 2.5)
     for param, (op, _) in zip(params, kinds, strict=True):
-        assert param.grad.full_tensor().tolist() == [max(-2.5, min(2.5, x)) for x in whole[op]]
+        held = [None, None]
+        dist.all_gather_object(held, param.grad.to_local().cpu())
+        reduce = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}[op]
+        assert reduce(torch.stack(held), 0).tolist() == [max(-2.5, min(2.5, x)) for x in whole[op]]
 
     for op in whole:
         term = torch.tensor([1.0, math.nan if rank else 2.0], device=device)

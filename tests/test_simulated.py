@@ -19,6 +19,8 @@ from .support.oracle import with_grad
 from .support.simulation import sharded, simulate
 from .support.watch import Watch
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
+
 
 def alone(function, *args):
     return run_ranks(1, function, *args, backend=None)[0]

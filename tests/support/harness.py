@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from . import old_torch
+
 ROOT = Path(__file__).parents[2]
 GPUS = torch.cuda.device_count()
 PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
@@ -163,6 +165,6 @@ def run_command(*command, deadline=240, cwd=ROOT, **environment):
 
 def torchrun(world, script, *args, **options):
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone"
-    return run_command(
-        *launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={world}", script, *args, **options
-    )
+    job = "--local-addr=127.0.0.1", f"--nproc-per-node={world}"
+    patches = [old_torch.__file__] if old_torch.NEEDS_PATCHES else []
+    return run_command(*launcher, *job, *patches, script, *args, **options)

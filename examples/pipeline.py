@@ -1,4 +1,4 @@
-"""Two pipeline stages with tied embeddings, each sharded with fully_shard, on a 1F1B schedule.
+"""Two pipeline stages with tied embeddings, each sharded with fully_shard, on a GPipe schedule.
 
 torchrun --standalone --nproc-per-node 4 examples/pipeline.py
 """
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tiny_transformer import Transformer, batch, finish, loss_of, say, start
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 import fsdp_clip
 
@@ -38,7 +38,7 @@ def main():
     fully_shard(model, mesh=mesh["dp"])
 
     stage = PipelineStage(model, index, 2, device, group=stages.get_group())
-    schedule = Schedule1F1B(
+    schedule = ScheduleGPipe(
         stage,
         MICROBATCHES,
         loss_fn=lambda logits, targets: loss_of(logits, targets) / MICROBATCHES,

@@ -6,8 +6,7 @@ Results are float64, or float32 on a device without it. Temporaries never exceed
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import compress
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -33,28 +32,25 @@ Slotted = tuple[Tensor, int]
 
 def powers(batch: Batch, order: float, foreach: bool) -> Iterator[tuple[Tensor, list[int]]]:
     """Vectors of powers, each with the slots of its entries. One tensor may give several."""
-    device, wide = batch.device, _devices.widest(batch.device)
-    on_host, singles = _devices.is_host(device), []
-    if on_host and foreach and batch.simple and not batch.labelled:
-        ordinary = [(tensor, 0) for tensor in _packed(batch.tensors)]
-    else:
-        ordinary = list(zip(batch.tensors, batch.slots, strict=True))
+    wide = _devices.widest(batch.device)
+    tensors = list(zip(batch.tensors, batch.slots, strict=True))
+    singles: list[Slotted] = []
     if not batch.simple:
-        usual = [is_ordinary(t) and not batch.dtype.is_complex for t, _ in ordinary]
-        unusual = [pair for pair, is_usual in zip(ordinary, usual, strict=True) if not is_usual]
-        singles = [(_unusual_power(tensor, order, wide), slot) for tensor, slot in unusual]
-        ordinary = list(compress(ordinary, usual))
+        singles = [(_unusual_power(t, order, wide), slot) for t, slot in tensors if _is_unusual(t)]
+        tensors = [(t, slot) for t, slot in tensors if not _is_unusual(t)]
 
-    if on_host:
+    lists: Iterable[list[Slotted]]
+    if _devices.is_host(batch.device):
         limit = _SHORT_SQUARES if order == 2 else _SHORT
-        lists = [[pair for pair in ordinary if pair[0].numel() <= limit]]
-        singles += [(long_power(t, order), slot) for t, slot in ordinary if t.numel() > limit]
-        dtype = wide
+        singles += [(long_power(t, order), slot) for t, slot in tensors if t.numel() > limit]
+        short = [pair for pair in tensors if pair[0].numel() <= limit]
+        packs = foreach and batch.simple and not batch.labelled
+        lists, dtype = _packed(short) if packs else [short], wide
     elif order in _FUSED_ORDERS:
-        lists = _fusable_lists(ordinary, batch.simple)
+        lists = _fusable_lists(tensors, batch.simple)
         dtype = torch.promote_types(batch.dtype, torch.float32)
     else:  # float32 would overflow or underflow, and torch copies each tensor to widen it
-        lists = [[(block, slot) for t, slot in ordinary for block in blocks(t, _BLOCK)]]
+        lists = [[(block, slot) for t, slot in tensors for block in blocks(t, _BLOCK)]]
         dtype = wide
 
     for pairs in filter(None, lists):
@@ -88,16 +84,14 @@ def _raised(norms: Tensor, order: float) -> Tensor:
     return norms if order in (1.0, math.inf) else norms.pow_(order)
 
 
-def _packed(tensors: list[Tensor]) -> list[Tensor]:
-    """Copy tiny tensors together, which on the CPU costs less than a norm of each."""
-    tiny: list[Tensor] = []
-    others: list[Tensor] = []
-    for tensor in tensors:
-        (tiny if tensor.numel() <= _SHORT else others).append(tensor)
-    if len(tiny) < 2:
-        return tensors
-    count = _BLOCK // max(map(Tensor.numel, tiny))
-    return others + [_private.flattened(tiny[i : i + count]) for i in range(0, len(tiny), count)]
+def _packed(short: list[Slotted]) -> Iterator[list[Slotted]]:
+    """Copy tiny tensors together, a pack at a time. On the CPU that beats a norm of each."""
+    tiny = [tensor for tensor, _ in short if tensor.numel() <= _SHORT]
+    if len(tiny) < len(short):
+        yield [pair for pair in short if pair[0].numel() > _SHORT]
+    count = _SHORT_SQUARES // max(map(Tensor.numel, tiny), default=1)
+    for start in range(0, len(tiny), count):
+        yield [(_private.flattened(tiny[start : start + count]), 0)]
 
 
 def _fusable_lists(tensors: Sequence[Slotted], simple: bool) -> list[list[Slotted]]:
@@ -112,8 +106,11 @@ def _fusable_lists(tensors: Sequence[Slotted], simple: bool) -> list[list[Slotte
     return [short, long, gapped]
 
 
+def _is_unusual(tensor: Tensor) -> bool:
+    return tensor.is_complex() or not is_ordinary(tensor)
+
+
 def _unusual_power(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
-    """For complex and sparse tensors, and subclasses."""
     if tensor.is_sparse:  # repeated indices add up, and must not round as they do
         tensor = tensor.to(wide.to_complex() if tensor.is_complex() else wide).coalesce()
     if tensor.layout is not torch.strided:

@@ -153,6 +153,12 @@ def test_extra_memory_stays_far_below_the_size_of_the_shard(order, view):
     assert 0 < peak_bytes(lambda: clip_grad_norm_(param, 0.5, order)) <= 5 * 2**20
 
 
+def test_extra_memory_does_not_grow_with_the_number_of_tiny_tensors():
+    params = [with_grad(torch.ones(2000)) for _ in range(2000)]
+    assert 0 < peak_bytes(lambda: clip_grad_norm_(params, 0.5)) <= 2**20
+    assert true_norm(param.grad for param in params) == near(0.5)
+
+
 def test_a_short_tensor_costs_no_operator_of_its_own():
     counts = []
     for tensors in (10, 1000):

@@ -81,8 +81,8 @@ class Models:
         with self.device:
             return nn.Sequential(*(Layer(width) for _ in range(depth))).to(dtype)
 
-    def backward(self, model, width=16):
-        torch.manual_seed(1 + dist.get_rank())
+    def backward(self, model, width, data_rank):
+        torch.manual_seed(1 + data_rank)
         x = torch.randn(4, width).to(self.device, next(model.parameters()).dtype)
         model(x).float().square().mean().backward()
         return model
@@ -91,12 +91,12 @@ class Models:
         mesh = mesh or self.mesh(dp=self.world)
         for layer in model:
             fully_shard(layer, mesh=mesh)
-        return self.backward(fully_shard(model, mesh=mesh), width)
+        return self.backward(fully_shard(model, mesh=mesh), width, mesh.get_local_rank())
 
     def fsdp1(self, **options):
         policy = ModuleWrapPolicy({Layer})
         model = FSDP(self.layers(), auto_wrap_policy=policy, device_id=self.device, **options)
-        return self.backward(model)
+        return self.backward(model, 16, dist.get_rank())
 
     def large(self, dtype=None):
         depth, elements = 8, self.megabytes * 1e6 / 4 * self.world

@@ -4,6 +4,7 @@ import argparse
 import gc
 import itertools
 import json
+import logging
 import math
 import os
 import platform
@@ -174,6 +175,7 @@ def main():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     torch.set_num_threads(1)
+    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # about the peers
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is chatty
     dist.init_process_group(backend)
     leader = dist.get_rank() == 0

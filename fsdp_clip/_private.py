@@ -157,12 +157,12 @@ def spec_of(tensor: Tensor) -> Any:
     return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, "_st_info", None)
 
 
-def usual_gradients(parameters: Sequence[Any]) -> list[tuple[int, Tensor] | None]:
-    """For each DTensor whose gradient has its very spec, as fully_shard's do, the id of that
-    spec and the local gradient. None for the others."""
+def usual_gradients(parameters: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    """For each DTensor whose gradient has its very spec, as fully_shard's do, the id of that spec
+    and the local gradient. For the others, 0 and None."""
     with torch._C.DisableTorchFunctionSubclass():  # `.grad` is mostly a search for an override
-        return [
-            (id(param._spec), grad._local_tensor)
+        grads = [
+            grad._local_tensor
             if type(param) is DTensor
             and type(grad := param.grad) is DTensor
             and grad._spec is param._spec
@@ -170,6 +170,7 @@ def usual_gradients(parameters: Sequence[Any]) -> list[tuple[int, Tensor] | None
             else None
             for param in parameters
         ]
+    return [0 if g is None else id(p._spec) for p, g in zip(parameters, grads, strict=True)], grads
 
 
 # fully_shard

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import tracemalloc
 
 import pytest
@@ -253,6 +254,7 @@ def test_memory_is_flat_over_ten_thousand_steps():
             model.weight.grad = torch.ones(2, 2)
             clipper.clip_()
         gc.collect()
+        sys._clear_type_cache()  # which slowly fills, up to a bound, with names that torch looks up
         return len(gc.get_objects())
 
     objects = steps(100)

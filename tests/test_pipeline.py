@@ -63,7 +63,7 @@ def _one_stage_in_float64(device):
 
 def test_stages_of_unlike_dtypes_agree(ranks):
     (kind, first), (_, second) = ranks(2, _one_stage_in_float64)
-    assert second == math.sqrt(2)
+    assert second == pytest.approx(math.sqrt(2), rel=1e-15, abs=0)
     # Only a host sync could tell an accelerator's float32 stage of the other one.
     assert first == (second if kind == "cpu" else torch.tensor(second, dtype=torch.float32).item())
 

@@ -104,7 +104,7 @@ def _fully_shard(device):
     assert _private.spec_of(gain).placements == gain.placements
     assert _private.spec_of(gain).mesh is gain.device_mesh
     (group,) = _private.param_groups(job.model)
-    assert group.is_sharded and _private.usual_gradients([gain]) == [None]
+    assert group.is_sharded and _private.usual_gradients([gain]) == ([0], [None])
     loss = job.loss()
     pairs = _private.hidden_shards(group)
     assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)

@@ -36,14 +36,12 @@ def read_parameters(reading: Reading) -> None:
         all_marks = list(map(_marks.union, from_modules, all_marks))
 
     pieces, layouts, known = reading.pieces, reading.layouts, _memo.known(layout_of)
-    shortcuts = _private.usual_gradients(params)
-    for key, param, marks, usual in zip(
-        reading.unclaimed, params, all_marks, shortcuts, strict=True
-    ):
-        # The same result as _read_parameter, in a third of the time.
-        if usual and not marks and (found := known.get(usual[0])):
+    columns = reading.unclaimed, params, all_marks, *_private.usual_gradients(params)
+    for key, param, marks, spec_id, grad in zip(*columns, strict=True):
+        # A short cut, with the same result as _read_parameter.
+        if not marks and (found := known.get(spec_id)):
             layouts[found[0]] = None
-            pieces.append((key, found[0], usual[1]))
+            pieces.append((key, found[0], grad))
         elif hasattr(param, FLATTENED):
             fsdp1.read_without_unit(reading, key, param, marks)
         else:

@@ -53,6 +53,7 @@ def make_trainer(device, folder, version, world=2, **arguments):
         disable_tqdm=True,
         **defaults | arguments,
     )
+    vars(args)["_setup_devices"] = device  # 5.17 says cpu:0, and then cannot load its optimizer
     trainer = transformers.Trainer(Regression(), args, train_dataset=samples(world))
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(
         trainer.train_dataset

@@ -100,6 +100,8 @@ def _rank_main(rank, world, backend, timeout, folder, function, args):
             torch.cuda.set_device(device)
             if world > GPUS:  # --share-gpu: nccl allows one rank a GPU on each "host"
                 os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+        elif backend:  # frameworks would take a GPU that they can see
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if backend:
             start_group(backend, "first", timeout)
         result = function(device, *args)

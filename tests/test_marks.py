@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied
+from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied, validate
 
 from .support.harness import run_ranks, start_group
 from .support.layouts import mesh_of
@@ -100,6 +100,18 @@ group must be a 1-D DeviceMesh or a ProcessGroup, not NoneType.
 The marked group (ranks [0, 2]) overlaps ranks [0, 2], over which the parameter is already sharded or tied. Mark only what DTensor and FSDP do not know of.
 A parameter is tied across ranks [0, 2], which are not all in pp_mesh (ranks [0, 1]). Give mark_tied a group with one rank of each stage that holds the parameter.""",
     )
+
+
+def _a_rank_without_experts(device):
+    experts = nn.ModuleList(nn.Linear(4, 2, device=device) for _ in range(2 * dist.get_rank()))
+    mark_sharded(experts, dist.group.WORLD)
+    model = nn.Sequential(nn.Linear(1, 1, device=device), experts)
+    assert _count(model) == 2 + 2 * 10
+    assert validate(model).ok
+
+
+def test_a_rank_whose_marked_module_is_empty_still_joins(ranks):
+    ranks(2, _a_rank_without_experts)
 
 
 def _outliving_their_group(device):

@@ -37,6 +37,7 @@ def read(tree: Tree, *, by_parameter: bool = False, for_norm: bool = True) -> Re
     for reader, unit in tree.units:
         reader(reading, unit)
     tensors.read_parameters(reading)
+    tensors.read_module_marks(reading)
     return reading
 
 

@@ -48,6 +48,12 @@ def read_parameters(reading: Reading) -> None:
             _read_parameter(reading, key, param, marks)
 
 
+def read_module_marks(reading: Reading) -> None:
+    """A rank whose marked module holds no expert must still join those whose modules do."""
+    for marks in dict.fromkeys(reading.tree.module_marks.values()):
+        reading.layouts[_marks.apply(REPLICA, marks)] = None
+
+
 def _read_parameter(reading: Reading, key: int, param: Tensor, marks: Marks) -> None:
     layout, grad = _marked_layout(param, marks), param.grad
     if grad is None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fsdp_clip import GradClipper, clip_grad_norm_
 
-from .support.harness import die, run_ranks, start_group
+from .support.harness import die, restart_group, run_ranks
 from .support.layouts import build
 from .support.oracle import ORDERS, assert_clipped, assert_scaled, error_of, local, near, snapshot
 from .support.watch import Watch
@@ -49,18 +49,14 @@ def test_a_lost_rank_ends_in_the_backends_error(how):
 
 
 def _after_reinitialising(device):
-    backend, groups = dist.get_backend(), []
     old = None
-    for name in ("hsdp", "fsdp2-tp", "fsdp1-hybrid_shard", "hsdp"):
+    for index, name in enumerate(("hsdp", "fsdp2-tp", "fsdp1-hybrid_shard", "hsdp")):
         job = build(name, device).backward()
         assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
         if old is not None and name == "hsdp":
             assert "has been destroyed" in error_of(ValueError, clip_grad_norm_, old.model, 1.0)
         old = job
-        dist.barrier()
-        dist.destroy_process_group()
-        start_group(backend, f"after-{len(groups)}")
-        groups.append(name)
+        restart_group(f"after-{index}")
 
 
 def test_calls_work_after_the_process_group_is_made_again(ranks):

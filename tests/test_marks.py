@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied, validate
 
-from .support.harness import run_ranks, start_group
+from .support.harness import restart_group, run_ranks
 from .support.layouts import mesh_of
 from .support.oracle import error_of, near
 from .support.watch import Watch
@@ -120,8 +120,7 @@ def _outliving_their_group(device):
     mark_sharded(everywhere, dist.group.WORLD)
     models = [None] * 4
     dist.all_gather_object(models, expert)
-    dist.destroy_process_group()
-    start_group("gloo", "second")
+    restart_group("second")
     assert _count(everywhere) == 40
     assert _count(expert, process_group=dist.group.WORLD) == near(20)
     foreign = models[(dist.get_rank() + 2) % 4]

@@ -140,6 +140,14 @@ def start_group(backend, name, timeout=60):
     )
 
 
+def restart_group(name):
+    backend = dist.get_backend()
+    dist.barrier()
+    time.sleep(0.1)  # lets gloo's threads drop their last tensors before they are joined
+    dist.destroy_process_group()
+    start_group(backend, name)
+
+
 def run_command(*command, deadline=240, cwd=ROOT, **environment):
     """The output of a command that must succeed. Nothing that it started outlives it."""
     environment = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}

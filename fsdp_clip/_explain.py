@@ -31,11 +31,10 @@ class Explanation:
 def explain(
     reading: Reading, scope: Scope, order: float, top: int, last: ClipResult | None
 ) -> Explanation:
+    stage = f"stage{dist.get_rank(scope.stages.group)}." if scope.stages and scope.pipelined else ""
+
     def name_across_stages(name: str) -> str:
-        unnamed = scope.stages and scope.pipelined and name.startswith("parameters[")
-        return (
-            f"stage{dist.get_rank(scope.stages.group)}.{name}" if scope.stages and unnamed else name
-        )
+        return stage + name if name.startswith("parameters[") else name
 
     labels = Labels(name_across_stages, reading, Plan(reading, scope, order))
     plan = Plan(reading, scope, order, slots=labels.slots_of(reading))

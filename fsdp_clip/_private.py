@@ -199,9 +199,6 @@ def awaits_reduction(group: Any) -> bool:
             unsharded.grad is not None or param.unsharded_accumulated_grad is not None
         ):
             return True
-        # Sync may have been turned on again since. Then a parameter in use speaks for the rest.
-        if group.reduce_grads and param.sharded_param.grad is not None:
-            break
     return group._partial_reduce_output is not None
 
 

@@ -82,6 +82,26 @@ def test_gradients_that_await_their_sync_are_refused(ranks, how):
     )
 
 
+class TwoTasks(torch.nn.ModuleList):
+    def forward(self, x, task):
+        return self[task](x).sum()
+
+
+def _unsynced_in_part_of_a_unit(device):
+    model = TwoTasks(torch.nn.Linear(2, 2, device=device) for _ in range(2))
+    fully_shard(model, mesh=mesh_of(device, dp=2))
+    x = torch.ones(2, device=device)
+    model(x, 0).backward()
+    model.set_requires_gradient_sync(False)
+    model(x, 1).backward()
+    model.set_requires_gradient_sync(True)
+    return error_of(RuntimeError, clip_grad_norm_, model, 0.1)
+
+
+def test_synced_gradients_do_not_vouch_for_the_rest_of_their_unit(ranks):
+    assert "has not reduced these gradients" in ranks(2, _unsynced_in_part_of_a_unit)[0]
+
+
 def _in_two_halves(device):
     job = build("fsdp2-tp-some-layers", device).backward()
     params = list(job.model.parameters())

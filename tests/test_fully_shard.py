@@ -82,13 +82,17 @@ def test_gradients_that_await_their_sync_are_refused(ranks, how):
     )
 
 
-class TwoTasks(torch.nn.ModuleList):
+class TwoTasks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2))
+
     def forward(self, x, task):
-        return self[task](x).sum()
+        return self.heads[task](x).sum()
 
 
 def _unsynced_in_part_of_a_unit(device):
-    model = TwoTasks(torch.nn.Linear(2, 2, device=device) for _ in range(2))
+    model = TwoTasks().to(device)
     fully_shard(model, mesh=mesh_of(device, dp=2))
     x = torch.ones(2, device=device)
     model(x, 0).backward()

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from cases import LAYOUTS, SPEED, Contender, Models
+from cases import LAYOUTS, SPEED, Contender
+from models import Models
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 
@@ -26,9 +27,10 @@ def shards(parameters):
     return [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
 
 
+@torch.no_grad()
 def exact_norm(contender, stages, device):
     """In float64. A plain gradient here is a shard of FSDP1, whose padding is zero."""
-    parameters, order = contender.parameters, contender.order
+    parameters, order = contender.workload.parameters, contender.order
     stage_size = dist.get_world_size() / stages
     total = torch.zeros((), dtype=torch.float64, device=device)
     with_grads = [param for param in parameters if param.grad is not None]
@@ -44,19 +46,19 @@ def exact_norm(contender, stages, device):
 
 
 def floor_for(case, device):
-    """One plain read of the bytes, one bare all-reduce, and one multiply if the step clips."""
-    size = sum(shard.nbytes for shard in shards(case.contenders[0].parameters))
-    data = torch.empty(size // 4, device=device)
-    data.grad = torch.randn_like(data)
-    scalar, half = torch.zeros((), device=device), torch.full((), 0.5, device=device)
+    """One plain read of the gradients, one bare all-reduce, and one multiply if the step clips."""
+    workload = case.contenders[0].workload
+    size = sum(shard.nbytes for shard in shards(workload.parameters))
+    data = torch.randn(size // 4, device=device)
+    scalar, factor = torch.zeros((), device=device), torch.full((), -1.0, device=device)
 
     def clip(limit):
-        data.grad.sum()
+        data.sum()
         dist.all_reduce(scalar)
         if case.clips:
-            data.grad.mul_(half)
+            data.mul_(factor)
 
-    return Contender("floor", clip, [data])
+    return Contender("floor", clip, workload)
 
 
 def peak_bytes(call, device):
@@ -73,46 +75,67 @@ def peak_bytes(call, device):
 
 
 class Trial:
-    """One contender, with gradients that are put back after each call."""
+    """One contender, each of whose calls comes right after a backward of its own."""
 
     def __init__(self, contender, case, device):
-        self.contender, self.clips, self.device = contender, case.clips, device
-        self.norm = exact_norm(contender, case.stages, device)
-        self.limit = self.norm / 2 if case.clips else self.norm * 2
-        self.shards = shards(contender.parameters)
-        self.original = [shard.clone() for shard in self.shards]
-        self.seconds, self.error = [], 0.0
+        self.contender, self.case, self.device = contender, case, device
+        self.backward = contender.workload.backward
+        self.backward()
+        norm = exact_norm(contender, case.stages, device)
+        self.limit = norm / 4 if case.clips else norm * 2
+        self.seconds = []  # for each call: the calling thread's CPU time, and the wall time
 
     def call(self):
-        return self.contender.clip(self.limit)
-
-    def restore(self):
-        torch._foreach_copy_(self.shards, self.original)
+        with torch.no_grad():
+            return self.contender.clip(self.limit)
 
     def wait(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
     def time(self):
-        self.restore()
+        if not self.case.whole_step:
+            self.backward()
         dist.barrier()
         self.wait()
-        start = time.perf_counter()
+        wall, cpu = time.perf_counter(), time.thread_time()
+        if self.case.whole_step:
+            self.backward()
         norm = self.call()
+        cpu = time.thread_time() - cpu
         self.wait()
-        self.seconds.append(time.perf_counter() - start)
-        if norm is not None:
-            if (norm.item() > self.limit) != self.clips:
-                raise RuntimeError(f"{self.contender.name} did not do the work that it is timed on")
-            self.error = max(self.error, abs(norm.item() / self.norm - 1))
+        self.seconds.append((cpu, time.perf_counter() - wall))
+        if norm is not None and (norm.item() > self.limit) != self.case.clips:
+            raise RuntimeError(f"{self.contender.name} did not do the work that it is timed on")
+
+    def inspect(self):
+        self.backward()
+        exact = exact_norm(self.contender, self.case.stages, self.device)
+        with CommDebugMode() as communication:
+            norm = self.call()
+        self.backward()
+        return {
+            "collectives": communication.get_total_counts(),
+            "extra_mib": peak_bytes(self.call, self.device) / 2**20,
+            "error": 0.0 if norm is None else abs(norm.item() / exact - 1),
+        }
 
 
-@torch.no_grad()
+def summary(times, first, prefix):
+    low, ratio, high = statistics.quantiles((times / first).tolist(), n=4)
+    values = {"milliseconds": times.median().item() * 1e3, "ratio": ratio, "quartiles": [low, high]}
+    return {prefix + key: value for key, value in values.items()}
+
+
 def run_case(case, device, seconds, progress):
-    trials = [Trial(each, case, device) for each in (*case.contenders, floor_for(case, device))]
-    for trial in trials * 2:
-        trial.time()
-    round_time = torch.tensor(sum(trial.seconds[-1] for trial in trials), device=device)
+    trials = [Trial(each, case, device) for each in case.contenders]
+    if not case.whole_step:
+        trials.append(Trial(floor_for(case, device), case, device))
+    for _ in range(2):  # to warm up
+        start = time.perf_counter()
+        for trial in trials:
+            trial.time()
+    round_time = torch.tensor(time.perf_counter() - start, device=device)
     dist.all_reduce(round_time, dist.ReduceOp.MAX)
     rounds = max(5, min(400, int(seconds / round_time.item())))
     order = random.Random(0)
@@ -122,27 +145,30 @@ def run_case(case, device, seconds, progress):
             trial.time()
     times = torch.tensor([trial.seconds[2:] for trial in trials], device=device)
     dist.all_reduce(times, dist.ReduceOp.MAX)  # a step waits for its slowest rank
+    cpu, wall = times.unbind(2)
+    return [
+        {
+            "contender": trial.contender.name,
+            **summary(cpu[index], cpu[0], "cpu_"),
+            **summary(wall[index], wall[0], ""),
+            **trial.inspect(),
+            "rounds": rounds,
+        }
+        for index, trial in enumerate(trials)
+    ]
 
-    rows = []
-    for trial, own in zip(trials, times, strict=True):
-        trial.restore()
-        with CommDebugMode() as communication:
-            trial.call()
-        trial.restore()
-        low, ratio, high = statistics.quantiles((own / times[0]).tolist(), n=4)
-        rows.append(
-            {
-                "contender": trial.contender.name,
-                "milliseconds": own.median().item() * 1e3,
-                "ratio": ratio,
-                "quartiles": [low, high],
-                "collectives": communication.get_total_counts(),
-                "extra_mib": peak_bytes(trial.call, device) / 2**20,
-                "error": trial.error,
-                "rounds": rounds,
-            }
+
+def formatted(row):
+    times = "".join(
+        "{:10.3f}{:7.2f} {:15}".format(
+            row[f"{clock}milliseconds"],
+            row[f"{clock}ratio"],
+            "[{:.2f}, {:.2f}]".format(*row[f"{clock}quartiles"]),
         )
-    return rows
+        for clock in ("cpu_", "")
+    )
+    costs = f"{row['collectives']:11}{row['extra_mib']:11.2f}{row['error']:9.0e}"
+    return f"  {row['contender']:22}{times}{costs}"
 
 
 def hardware(device):
@@ -160,7 +186,8 @@ def main():
     parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(every)}")
     parser.add_argument("--backend", choices=["gloo", "nccl"], help="nccl if there are enough GPUs")
     parser.add_argument("--megabytes", type=float, default=130, help="a rank, in the large cases")
-    parser.add_argument("--seconds", type=float, default=6, help="of timed calls in each case")
+    parser.add_argument("--seconds", type=float, default=20, help="for each case")
+    parser.add_argument("--tokens", type=int, default=1024, help="a rank, in a large training step")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(every):
@@ -186,7 +213,8 @@ def main():
 
     setup = f"torch {torch.__version__}, {world} {backend} ranks, {hardware(device)}"
     say(f"{setup}\nratio: this row's time over the first row's, median [quartiles]\n")
-    say(f"{'':24}{'ms':>9}{'ratio':>8}{'':17}{'collectives':>11}{'extra MiB':>11}{'error':>9}")
+    clocks = "".join(f"{clock:>10}{'ratio':>7}{'':16}" for clock in ("CPU ms", "wall ms"))
+    say(f"{'':24}{clocks}{'collectives':>11}{'extra MiB':>11}{'error':>9}")
     results = {}
     for name in args.cases or (SPEED if world % 4 else every):
         say(name)
@@ -195,14 +223,10 @@ def main():
             if leader and sys.stderr.isatty():
                 print(f"  {text}", end="\r", file=sys.stderr, flush=True)
 
-        case = every[name](Models(device, args.megabytes))
+        case = every[name](Models(device, args.megabytes, args.tokens))
         results[name] = run_case(case, device, args.seconds, progress)
         for row in results[name]:
-            spread = "[{:.2f}, {:.2f}]".format(*row["quartiles"])
-            say(
-                f"  {row['contender']:22}{row['milliseconds']:9.3f}{row['ratio']:8.2f} {spread:16}"
-                f"{row['collectives']:11}{row['extra_mib']:11.2f}{row['error']:9.0e}"
-            )
+            say(formatted(row))
         del case
         gc.collect()
     if leader and args.json:

@@ -1,17 +1,33 @@
 """Gradient clipping for sharded PyTorch training: FSDP1, fully_shard and DTensor."""
 
-from ._clipper import GradClipper
-from ._explain import Explanation
-from ._functions import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
-from ._marking import mark_sharded, mark_tied
-from ._result import ClipResult
-from ._validate import ValidationReport, validate
-from ._zclip import ZClip
+from . import _old_pickles  # noqa: F401
+from ._api.functions import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    get_total_norm,
+)
+from ._api.marks import mark_sharded, mark_tied
+from ._api.validate import ValidationReport, validate
+from ._guard.clipper import GradClipper
+from ._guard.explain import Explanation
+from ._guard.incidents import Incident
+from ._guard.result import ClipResult
+from ._rules.adagc import AdaGC
+from ._rules.autoclip import AutoClip
+from ._rules.rule import Rule
+from ._rules.sigmas import Sigmas
+from ._rules.zclip import ZClip
 
 __all__ = [
+    "AdaGC",
+    "AutoClip",
     "ClipResult",
     "Explanation",
     "GradClipper",
+    "Incident",
+    "Rule",
+    "Sigmas",
     "ValidationReport",
     "ZClip",
     "clip_grad_norm_",
@@ -22,3 +38,7 @@ __all__ = [
     "mark_tied",
     "validate",
 ]
+
+# Pickles then name the public path, which does not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

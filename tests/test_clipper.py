@@ -12,7 +12,6 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
-import fsdp_clip
 from fsdp_clip import GradClipper, ZClip
 
 from .support.layouts import build, mesh_of, shard, start, world_size
@@ -26,6 +25,7 @@ from .support.oracle import (
     true_norm,
     with_grad,
 )
+from .support.simulation import pose_as_accelerator
 from .support.training import bits, poison
 
 
@@ -49,7 +49,7 @@ OPTIMIZERS = {
 def _guarded_steps(device, name, kind):
     job = build(name, device)
     if kind == "two fused":  # take the accelerator's way, where the kernels do the skipping
-        fsdp_clip._devices.is_host = lambda device: False
+        pose_as_accelerator()
     optimizers = OPTIMIZERS[kind](list(job.model.parameters()))
     twin_optimizers = OPTIMIZERS[kind](list(job.twin.parameters()))
     clipper = GradClipper(job.model, 0.3, skip_above=50.0, **job.options)

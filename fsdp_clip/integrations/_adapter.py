@@ -1,60 +1,160 @@
-"""What the adapters share."""
+"""What the adapters share. Like them, it uses only the public names of fsdp_clip."""
 
 from __future__ import annotations
 
-import importlib
-import re
-from collections.abc import Mapping
+import contextlib
+import logging
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
-from .._clipper import GradClipper
-from .._entry import entry_point
-from .._labels import rule_for
-from .._optimizers import parameters_in
-from .._result import ClipResult
-from .._zclip import ZClip
+from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
 
+MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor]
 
-def require(framework: str, oldest: tuple[int, int], too_new: tuple[int, int]) -> None:
-    """An adapter rests on its framework's internals, so an unknown release must not pass."""
-    wanted = "{}>={}.{},<{}.{}".format(framework, *oldest, *too_new)
-    try:
-        version = importlib.import_module(framework).__version__
-    except ModuleNotFoundError as error:
-        if error.name != framework:
-            raise
-        raise ImportError(f'This adapter needs {framework}: pip install "{wanted}"') from error
-    if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < too_new:
-        raise ImportError(
-            f"This adapter supports {wanted}, but {version} is installed. Install one of those, "
-            "or upgrade fsdp_clip."
-        )
+STATE_FILE = "fsdp_clip.pt"
+_logger = logging.getLogger("fsdp_clip")
 
 
 class HostedClipper:
-    """A `GradClipper` in a framework that wraps the model late and steps the optimizer itself."""
+    """A `GradClipper` in a framework that wraps the model late and steps the optimizer itself.
 
-    def __init__(self, max_norm: float | Tensor | ZClip, options: Mapping[str, Any]) -> None:
-        self._options = options
-        if options.get("track") is not None:
-            rule_for(options["track"])
-        # Checks the options now, and keeps a loaded state until there is a model.
-        untracked = {name: value for name, value in options.items() if name != "track"}
-        self.clipper = GradClipper([], max_norm, **untracked)
+    Until `bind`, `clipper` has no parameters. It checks the options, and keeps what is assigned.
+    """
 
-    def bind(self, model: nn.Module) -> None:
-        state = self.clipper.state_dict()
-        self.clipper = GradClipper(model, self.clipper.max_norm, **self._options)
-        self.clipper.load_state_dict(state)
+    def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
+        self.options = dict(options)
+        self.is_leader = False  # this rank logs the incidents
+        self.result: ClipResult | None = None
+        self.incident: Incident | None = None  # of the last step, if it was skipped
+        self._step: int | None = None
+        self._largest: Tensor | float = -math.inf
+        self._last_skip_step = 0
+        self._state: Mapping[str, Any] | None = None  # one that has to wait for the real groups
+        self._groups_unknown = options.get("clip_by") is not None or isinstance(max_norm, AdaGC)
 
-    @entry_point
-    def before_step(self, optimizer: Optimizer, scaler: GradScaler | None) -> ClipResult:
-        """Unscale and clip. To skip, drop the gradients: optimizers pass over such parameters."""
-        result, skipped = self.clipper._clip([optimizer], scaler, look=True)
-        for param in parameters_in([optimizer]) if skipped else ():
-            param.grad = None
-        return result
+        checked = {k: v for k, v in options.items() if k not in ("pp_mesh", "process_group")}
+        if isinstance(options.get("track"), Mapping):
+            # A generator of parameters can be read only once, and the model may be bound again.
+            self.options["track"], checked["track"] = _listed(options["track"]), None
+        if isinstance(clip_by := options.get("clip_by"), Mapping):
+            self.options["clip_by"] = _listed(clip_by)
+        is_misspelt = isinstance(clip_by, str) and clip_by not in ("parameters", "layers")
+        if self._groups_unknown and not is_misspelt:
+            labels = max_norm if isinstance(max_norm, Mapping) else ["all"]
+            checked["clip_by"] = {label: [] for label in labels}
+        self.clipper = GradClipper([], max_norm, **checked)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" in state:  # as the first release pickled it
+            HostedClipper.__init__(self, state["clipper"].max_norm, state.pop("_options"))
+        vars(self).update(state)
+
+    def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
+        """Build the real clipper. Every rank must call this."""
+        old, state = self.clipper, None if afresh else self.state_dict()
+        assigned = {
+            "skip_above": old.skip_above,
+            "max_consecutive_skips": old.max_consecutive_skips,
+        }
+        options = self.options | assigned | changes | {"on_skip": self._on_skip}
+        self.clipper = GradClipper(model, old.max_norm, **options)
+        self.is_leader, self.result, self._groups_unknown, self._state = (
+            is_leader,
+            None,
+            False,
+            None,
+        )
+        if state:
+            self.clipper.load_state_dict(state)
+        if afresh:
+            self._largest, self._last_skip_step = -math.inf, 0
+
+    def before_step(self, optimizers: Any, scaler: Any, step: int | None) -> ClipResult:
+        """`step` is the framework's number for this step, from 1."""
+        self._step, self.incident = step, None
+        self.result = self.clipper.before_step(optimizers, scaler)
+        finite = self.result.total_norm.nan_to_num(-math.inf, -math.inf)
+        self._largest = finite.clamp(min=self._largest)  # type: ignore[arg-type]
+        return self.result
+
+    def _on_skip(self, incident: Incident) -> None:
+        incident.step = self._last_skip_step = self._step or incident.step
+        self.incident = incident
+        if self.is_leader and incident.reason != "overflow":
+            _logger.warning("%s", incident)
+        if (on_skip := self.options.get("on_skip")) is not None:
+            on_skip(incident)
+
+    def metrics(self, is_logged: bool = True) -> dict[str, float]:
+        """The last step's numbers. Once they are logged, the largest norm starts over."""
+        assert self.result is not None
+        largest = float(self._largest)
+        if is_logged:
+            self._largest = -math.inf
+        return self.result.metrics() | {
+            "grad_norm_max": largest if largest >= 0 else math.nan,
+            "clip/last_skip_step": float(self._last_skip_step),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state or {}) if self._groups_unknown else self.clipper.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._groups_unknown:
+            self._state = state
+        else:
+            self.clipper.load_state_dict(state)
+
+    def log_state(self) -> dict[str, Any]:
+        """What the next log needs. It is stored beside the clipper's state, whose keys are fixed."""
+        return {"largest": float(self._largest), "last_skip_step": self._last_skip_step}
+
+    def load_log_state(self, state: Mapping[str, Any]) -> None:
+        self._largest, self._last_skip_step = state["largest"], state["last_skip_step"]
+
+    def save(self, folder: str) -> None:
+        torch.save(self.state_dict(), Path(folder, STATE_FILE))
+        torch.save(self.log_state(), Path(folder, f"log_{STATE_FILE}"))
+
+    def load(self, folder: str) -> None:
+        if (path := Path(folder, STATE_FILE)).exists():
+            self.load_state_dict(torch.load(path, weights_only=True))
+        else:
+            warnings.warn(f"{path} is missing, so the clipper starts afresh.", stacklevel=2)
+        if (path := Path(folder, f"log_{STATE_FILE}")).exists():
+            self.load_log_state(torch.load(path, weights_only=True))
+
+
+def _listed(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: list(v) if isinstance(v, Iterator) else v for k, v in mapping.items()}
+
+
+def held_by(optimizers: Iterable[Any]) -> dict[int, nn.Parameter]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(param): param for group in groups for param in group["params"]}
+
+
+@contextlib.contextmanager
+def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, these parameters have no gradients, so that a clip of their model passes them over.
+
+    The clipper keeps the whole model, which is what knows the names, the marks and FSDP1's groups.
+    """
+    taken = {id(param): (param, param.grad) for param in parameters if param.grad is not None}
+    for param, _ in taken.values():
+        param.grad = None
+    try:
+        yield
+    finally:
+        for param, grad in taken.values():
+            try:
+                param.grad = grad
+            except RuntimeError:  # FSDP1 gives it another dtype or size, and does so this way too
+                param.grad = torch.empty_like(param)
+                param.grad.data = grad  # type: ignore[assignment]

@@ -1,69 +1,114 @@
-"""Clipping for Lightning's `Trainer`."""
+"""Clipping for Lightning's `Trainer`, from the package `lightning` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._zclip import ZClip
-from ._adapter import HostedClipper, require
+from fsdp_clip import GradClipper
 
-require("lightning", (2, 6), (3, 0))
-
-from lightning.pytorch import Callback, LightningModule, Trainer  # noqa: E402
-from lightning.pytorch.strategies import DeepSpeedStrategy, XLAStrategy  # noqa: E402
+from ._adapter import HostedClipper, MaxNorm, held_by, set_aside
+from ._releases import require
 
 __all__ = ["GradClipCallback"]
 
+_SUPPORTED = (2, 6), (3, 0)
+_LOG_KEY = "fsdp_clip_log"
 
-class GradClipCallback(Callback):
+
+def _callback_classes() -> tuple[type, ...]:
+    """Each package's `Trainer` takes only its own `Callback`, so ours derives from all there are."""
+    packages, missing = [], None
+    try:
+        require("lightning", *_SUPPORTED)
+        packages.append("lightning.pytorch")
+    except ModuleNotFoundError as error:
+        missing = error
+    try:
+        require("pytorch_lightning", *_SUPPORTED)
+        packages.append("pytorch_lightning")
+    except ImportError as error:
+        if missing:
+            raise (missing if isinstance(error, ModuleNotFoundError) else error) from None
+    return tuple(importlib.import_module(package).Callback for package in packages)
+
+
+class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
     """Clips by norm, skips bad steps, logs and checkpoints, through a `GradClipper`.
 
-    Use it in place of `gradient_clip_val`. `options` go to `GradClipper`.
+    Use it in place of `gradient_clip_val`. Like that, it measures the gradients that the
+    optimizer holds. `options` go to `GradClipper`.
     """
 
-    def __init__(self, max_norm: float | Tensor | ZClip, **options: Any) -> None:
+    def __init__(self, max_norm: MaxNorm, **options: Any) -> None:
         self._host = HostedClipper(max_norm, options)
         self._has_gradients = False
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    @property
+    def clipper(self) -> GradClipper:
+        """It is built anew, from the wrapped model, when training starts."""
+        return self._host.clipper
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if trainer.gradient_clip_val:
             raise ValueError(
                 "GradClipCallback and gradient_clip_val would both clip. Remove "
                 "gradient_clip_val from the Trainer."
             )
-        if isinstance(trainer.strategy, DeepSpeedStrategy | XLAStrategy):
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        if kinds & {"DeepSpeedStrategy", "XLAStrategy"}:
             raise ValueError(
                 f"{type(trainer.strategy).__name__} reduces its gradients out of sight, so "
                 "GradClipCallback cannot clip them. Use gradient_clip_val with this strategy."
             )
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if len(trainer.optimizers) > 1:
             raise ValueError(
                 "GradClipCallback guards one optimizer, as it cannot tell which of several step "
                 "together. Call GradClipper.step in your training_step instead."
             )
-        assert trainer.model is not None
-        self._host.bind(trainer.model)
+        self._host.bind(trainer.model, trainer.is_global_zero)
+        # Later, fully_shard may show copies in their place.
+        self._first_parameters: list[Tensor] = list(trainer.model.parameters())
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Under a loss scaler, Lightning takes no step if a window's last batch returns None.
+        if pl_module.automatic_optimization and _scaler_of(trainer) is not None:
+            self._has_gradients = False
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._has_gradients = True
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if not self._has_gradients:  # training_step returned None
             return
         self._has_gradients = False
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        metrics = self._host.before_step(optimizer, scaler).metrics()
+        # Nobody zeroes the gradients that the optimizer does not hold, so they grow without end.
+        held, params = held_by([optimizer]), (*trainer.model.parameters(), *self._first_parameters)
+        with set_aside(param for param in params if id(param) not in held and param.is_leaf):
+            self._host.before_step(optimizer, _scaler_of(trainer), trainer.global_step + 1)
+        metrics = self._host.metrics(is_logged=trainer._logger_connector.should_update_logs)
         pl_module.log_dict(metrics, on_step=True, on_epoch=False)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_LOG_KEY] = self._host.log_state()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if _LOG_KEY in checkpoint:
+            self._host.load_log_state(checkpoint[_LOG_KEY])
+
     def state_dict(self) -> dict[str, Any]:
-        return self._host.clipper.state_dict()
+        return self._host.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._host.clipper.load_state_dict(state_dict)
+        self._host.load_state_dict(state_dict)
+
+
+def _scaler_of(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)

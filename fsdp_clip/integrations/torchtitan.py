@@ -9,8 +9,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._clipper import GradClipper
-from ._adapter import require
+from fsdp_clip import GradClipper
+
+from ._releases import require
 
 require("torchtitan", (0, 4), (0, 5))
 

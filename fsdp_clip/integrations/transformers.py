@@ -1,30 +1,28 @@
-"""Clipping for Hugging Face's `Trainer`."""
+"""Clipping for Hugging Face's `Trainer`, and for trainers built on it, such as TRL's."""
 
 from __future__ import annotations
 
 import math
-import warnings
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._result import ClipResult
-from .._zclip import ZClip
-from ._adapter import HostedClipper, require
+from fsdp_clip import GradClipper
 
-require("transformers", (5, 17), (6, 0))
+from ._adapter import HostedClipper, MaxNorm
+from ._releases import require
+
+require("transformers", (4, 57), (6, 0))
 
 from transformers import Trainer, TrainerCallback  # noqa: E402
 
 __all__ = ["attach"]
 
-_STATE_FILE = "fsdp_clip.pt"
-# Trainer clips and measures before its callbacks run, so we stand in for these methods.
+# Trainer clips and measures before its callbacks run, so we stand in for these methods. Older
+# releases lack the first two, and call accelerator.clip_grad_norm_ from their loop.
+_HAS_CLIP_METHODS = hasattr(Trainer, "_get_grad_norm")
 _METHODS = (
-    "_clip_grad_norm",
-    "_get_grad_norm",
+    *(("_clip_grad_norm", "_get_grad_norm") if _HAS_CLIP_METHODS else ()),
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
     "log",
@@ -32,13 +30,14 @@ _METHODS = (
 _HIDING_BACKENDS = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 
-def attach(
-    trainer: Trainer, *, max_norm: float | Tensor | ZClip | None = None, **options: Any
-) -> None:
+def attach(trainer: Trainer, *, max_norm: MaxNorm | None = None, **options: Any) -> _Takeover:
     """Make `trainer` clip, skip bad steps, log and checkpoint through a `GradClipper`.
 
     Call it before `trainer.train()`, on every rank. `max_norm` defaults to
     `args.max_grad_norm`, where 0 only measures. `options` go to `GradClipper`.
+
+    Returns:
+        An object whose `clipper` is the `GradClipper`, which is built anew when training starts.
     """
     _check(trainer)
     if max_norm is None:
@@ -48,6 +47,7 @@ def attach(
     for name in _METHODS:
         setattr(trainer, name, getattr(takeover, name))
     trainer.add_callback(takeover)
+    return takeover
 
 
 def _check(trainer: Trainer) -> None:
@@ -69,22 +69,29 @@ def _check(trainer: Trainer) -> None:
 
 
 class _Takeover(TrainerCallback):
-    def __init__(
-        self, trainer: Trainer, max_norm: float | Tensor | ZClip, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, trainer: Trainer, max_norm: MaxNorm, options: dict[str, Any]) -> None:
         self._trainer = trainer
         self._original = {name: getattr(trainer, name) for name in _METHODS}
         self._host = HostedClipper(max_norm, options)
-        self._fresh = self._start = self._host.clipper.state_dict()
-        self._result: ClipResult | None = None
+        self._checkpoint: str | None = None
         self._has_clipped = False
 
+    @property
+    def clipper(self) -> GradClipper:
+        return self._host.clipper
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._host.bind(self._trainer.model_wrapped)
-        self._host.clipper.load_state_dict(self._start)
-        self._start, self._result = self._fresh, None  # the next train() is a new run
+        trainer = self._trainer
+        self._host.bind(trainer.model_wrapped, trainer.is_world_process_zero(), afresh=True)
+        if self._checkpoint is not None:
+            self._host.load(self._checkpoint)
+        self._checkpoint, self._has_clipped = None, False  # the next train() is a new run
+        if not _HAS_CLIP_METHODS:  # here, because a search for hyperparameters makes new ones
+            trainer.accelerator.clip_grad_norm_ = self._clip_for_accelerator
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        if not (self._has_clipped or _HAS_CLIP_METHODS):  # max_grad_norm is 0
+            self._clip()
         if not self._has_clipped:
             raise RuntimeError(
                 "This Trainer is about to step without having called _get_grad_norm, so "
@@ -92,31 +99,35 @@ class _Takeover(TrainerCallback):
             )
         self._has_clipped = False
 
+    def _clip(self) -> Tensor:
+        trainer = self._trainer  # its optimizer is Accelerate's wrapper, which brings the scaler
+        result = self._host.before_step(trainer.optimizer, None, trainer.state.global_step + 1)
+        self._has_clipped = True
+        return result.total_norm
+
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """Trainer calls `_get_grad_norm` next, whether or not it clips. One pass does both."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> Tensor:
-        optimizer: Any = self._trainer.optimizer  # accelerate's wrapper; the scaler has the inner
-        self._result = self._host.before_step(optimizer.optimizer, optimizer.scaler)
-        self._has_clipped = True
-        return self._result.total_norm
+        return self._clip()
+
+    def _clip_for_accelerator(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        accelerator = self._trainer.accelerator
+        if max_norm != self._trainer.args.max_grad_norm:  # the call is not Trainer's own
+            return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
+        return self._clip()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._result is not None and "grad_norm" in logs:  # and not in an evaluation's
-            logs.update(self._result.metrics())
+        # An evaluation's logs have neither key.
+        if self._host.result is not None and ("grad_norm" in logs or "learning_rate" in logs):
+            logs.update(self._host.metrics())
         self._original["log"](logs, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._original["_save_optimizer_and_scheduler"](output_dir)
         if self._trainer.args.should_save:
-            torch.save(self._host.clipper.state_dict(), Path(output_dir, _STATE_FILE))
+            self._host.save(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._original["_load_optimizer_and_scheduler"](checkpoint)
-        if checkpoint is None:
-            return
-        path = Path(checkpoint, _STATE_FILE)
-        if path.exists():
-            self._start = torch.load(path, weights_only=True)
-        else:
-            warnings.warn(f"{path} is missing, so the clipper starts afresh.", stacklevel=2)
+        self._checkpoint = checkpoint

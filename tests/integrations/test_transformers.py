@@ -75,8 +75,8 @@ def _train(device, folder, version, max_grad_norm, scaled):
     weights, passes = Weights(), []
     trainer.add_callback(weights)
     trainer.accelerator.clip_grad_norm_ = None  # Trainer's own pass would call this
-    measure = fsdp_clip._clipper.measure
-    fsdp_clip._clipper.measure = lambda *args: passes.append(1) or measure(*args)
+    measure = fsdp_clip.GradClipper.before_step
+    fsdp_clip.GradClipper.before_step = lambda *args: passes.append(1) or measure(*args)
     attach(trainer, track="layers")
     trainer.train()
 

@@ -58,6 +58,7 @@ def run_ranks(world, function, *args, backend="gloo", deadline=120, timeout=None
                 process.kill()
                 process.join()
         reports = [path.read_text() for path in sorted(Path(folder).glob("error*"))]
+        reports = reports[:2]  # the others mostly repeat these
         if late:
             reports.append(f"ranks {late} were still running after {deadline} s")
         reports += [

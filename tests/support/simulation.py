@@ -10,6 +10,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import fsdp_clip
+
+from .oracle import with_grad
+from .watch import Watch
+
 
 def accelerator():
     """A device for fake tensors. Call it once, in a process of its own."""
@@ -41,3 +46,11 @@ def sharded(shard, mesh, placements):
     param.grad = DTensor.from_local(torch.empty_like(shard), mesh, placements)
     param._local_tensor, param.grad._local_tensor = torch.empty_like(shard), shard
     return param
+
+
+def pose_as_accelerator():
+    """Send real CPU tensors the accelerator's way: foreach kernels, and no look at a value."""
+    fsdp_clip._base.devices.is_host = lambda device: False
+    with Watch() as watch:
+        fsdp_clip.clip_grad_norm_(with_grad(torch.ones(1)), 9.0)
+    assert "_foreach_mul_" in watch.computing, "the CPU's kernel would have skipped it"

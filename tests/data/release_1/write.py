@@ -61,7 +61,10 @@ if __name__ == "__main__":
     marked, net = model(), model()
     fsdp_clip.mark_sharded(marked[0], dist.group.WORLD)
     fsdp_clip.mark_tied(marked[1].weight, dist.group.WORLD)
-    clippers = {"fixed": GradClipper(net, 3.0), "zclip": GradClipper(net, ZClip(None, 0.97, 2.5, 3))}
+    clippers = {
+        "fixed": GradClipper(net, 3.0),
+        "zclip": GradClipper(net, ZClip(None, 0.97, 2.5, 3)),
+    }
     for each in clippers.values():
         fed(each, net, [1, 2, 4, 30, math.nan])
     dcp.save(clippers, checkpoint_id=HERE / "checkpoint")

@@ -1,0 +1,1 @@
+"""The public functions: clipping, marks, `validate`, and `patch` with its command."""

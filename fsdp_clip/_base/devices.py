@@ -1,0 +1,103 @@
+"""What a device can do, and the small tensors that we move to it or keep on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._torch import modes
+from . import memo
+
+_T = TypeVar("_T")
+
+CPU = torch.device("cpu")
+_captured: dict[int, object] = {}
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether reading a value on `device` is free."""
+    return device == CPU and modes.fake_mode() is None
+
+
+@functools.cache
+def widest(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that cannot compute or all-reduce in float64."""
+    if device.type in ("mps", "npu"):
+        return torch.float32
+    module = getattr(torch, device.type, None)
+    if module and hasattr(module, "get_device_properties") and module.is_available():
+        has_float64 = getattr(module.get_device_properties(device), "has_fp64", True)
+        return torch.float64 if has_float64 else torch.float32
+    return torch.float64
+
+
+def is_available(device_type: str) -> bool:
+    module = getattr(torch, device_type, None)
+    return module is not None and (modes.fake_mode() is not None or module.is_available())
+
+
+def current(device_type: str) -> torch.device:
+    """This process's device of that type."""
+    module = getattr(torch, device_type, None)
+    if device_type == "cpu":
+        return CPU
+    usable = module and hasattr(module, "current_device") and module.is_available()
+    return torch.device(device_type, module.current_device() if module and usable else 0)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, which it reaches without a host sync unless that is the CPU."""
+    if tensor.device == device:
+        return tensor
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(widest(device))
+    return tensor.to(device, non_blocking=device != CPU)
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A list of numbers as a tensor on `device`, without a host sync."""
+    source = torch.tensor(values, dtype=dtype, device=CPU)
+    if _is_real_cuda(device):
+        source = source.pin_memory()
+        _outlive_capture(source, device)
+    return move(source, device)
+
+
+def kept(
+    key: Hashable,
+    device: torch.device,
+    make: Callable[[], _T],
+    home: dict[Hashable, Any] | None = None,
+    size: int = 0,
+) -> _T:
+    """Tensors on `device` that later calls reuse. They live in `home`, or else in the memo."""
+    module = None if device == CPU else getattr(torch, device.type, None)
+    fake = modes.fake_mode()
+    has_streams = module and fake is None and hasattr(module, "current_stream")
+    key = key, device, fake or (module and has_streams and module.current_stream(device))
+    value = memo.recall(key) if home is None else home.get(key)
+    if value is not None:
+        _outlive_capture(value, device)
+        return value
+    with torch.inference_mode(False):
+        value = make()
+    # What is made during a capture holds no values until the graph is replayed.
+    if not _outlive_capture(value, device):
+        memo.store(key, value, size=size) if home is None else home.update({key: value})
+    return value
+
+
+def _is_real_cuda(device: torch.device) -> bool:
+    return device.type == "cuda" and modes.fake_mode() is None
+
+
+def _outlive_capture(value: object, device: torch.device) -> bool:
+    """If a CUDA graph is being captured, keep `value` for good: each replay uses its address."""
+    capturing = device != CPU and _is_real_cuda(device) and torch.cuda.is_current_stream_capturing()
+    if capturing:
+        _captured[id(value)] = value
+    return capturing

@@ -1,0 +1,30 @@
+"""The modes in which every public call runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from .._torch import modes
+from . import memo
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def entry_point(function: _F) -> _F:
+    """Run without autograd, autocast or torch.compile, in a named range of the profiler."""
+    name = f"fsdp_clip::{function.__qualname__}"
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        memo.refresh()
+        with torch.set_grad_enabled(False), modes.no_autocast():
+            if not modes.profiler_is_on():
+                return function(*args, **kwargs)
+            with torch.profiler.record_function(name):
+                return function(*args, **kwargs)
+
+    return modes.never_compiled(cast(_F, call))

@@ -1,0 +1,121 @@
+"""A label is a name for some pieces. These are the ways in which a user can give them out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .._model.description import Description
+from .._model.selection import walk
+
+Labeling = Literal["parameters", "layers"] | Callable[[str], str | None] | Mapping[str, Any]
+
+
+def labeler_for(given: Any, option: str) -> ByName | ByMembers | None:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        return ByMembers(given, option)
+    if not (callable(given) or given in ("parameters", "layers")):
+        raise ValueError(
+            f'{option} must be "parameters", "layers" or a function from a parameter\'s name to a '
+            f"label, not {given!r}."
+        )
+    return ByName(given, option)
+
+
+def layer_of(name: str) -> str:
+    parts = name.split(".")
+    numeric = next((index for index, part in enumerate(parts) if part.isdecimal()), None)
+    return ".".join(parts[:-1] if numeric is None else parts[: numeric + 1]) or name
+
+
+def parameters_in(optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+
+
+class ByName:
+    def __init__(self, given: Any, option: str) -> None:
+        self.given, self.option = given, option
+        self.declared: Iterable[str] = ()  # labels that exist even if no piece has them
+
+    def key(self) -> Hashable:
+        """Whatever else than the model the labels depend on."""
+        return None
+
+    def label(self, description: Description, count: int) -> list[str | None]:
+        """The labels of the first `count` pieces."""
+        rule = self.given if callable(self.given) else layer_of if self.given == "layers" else str
+        names = [piece.name for piece in description.pieces[:count]]
+        labels = list(map(rule, names))
+        for name, label in zip(names, labels, strict=True):
+            if not (label is None or isinstance(label, str)):
+                raise TypeError(
+                    f"{self.option} must return a str or None, but gave {label!r} for {name}."
+                )
+        return labels
+
+
+class ByMembers:
+    """Each label comes with its modules, parameters and optimizers."""
+
+    def __init__(self, given: Mapping[str, Any], option: str) -> None:
+        self.given, self.option = {}, option
+        for label, members in given.items():
+            many = isinstance(members, Iterable) and not _is_member(members)
+            self.given[label] = list(members) if many else [members]
+            if not (isinstance(label, str) and all(map(_is_member, self.given[label]))):
+                raise TypeError(
+                    f"{option} must map each label, a str, to modules, parameters or an "
+                    f"optimizer, but its entry for {label!r} does not."
+                )
+        self.declared: Iterable[str] = self.given
+        members = [member for many in self.given.values() for member in many]
+        self._optimizers = [each for each in members if not isinstance(each, (Tensor, nn.Module))]
+
+    def key(self) -> Hashable:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return tuple(tuple(map(id, group["params"])) for group in groups)
+
+    def label(self, description: Description, count: int) -> list[str | None]:
+        survey, pieces = description.survey, description.pieces[:count]
+        keys = [(piece.owner, id(survey.parameters[piece.position])) for piece in pieces]
+        held = {key for pair in keys for key in pair}
+        found: dict[int, set[str]] = {}  # by the id of a module or a parameter
+        for label, members in self.given.items():
+            for member in members:
+                for ids, needed in _parts(member, survey.replaced):
+                    if needed and held.isdisjoint(ids):
+                        raise ValueError(
+                            f"{self.option}[{label!r}] has parameters that this GradClipper does "
+                            "not. Build both from the same model, after it has been sharded."
+                        )
+                    for key in ids:
+                        found.setdefault(key, set()).add(label)
+        labels = [sorted({*found.get(owner, ()), *found.get(param, ())}) for owner, param in keys]
+        for piece, own in zip(pieces, labels, strict=True):
+            if len(own) > 1:
+                raise ValueError(
+                    f"{piece.name} is in both {own[0]!r} and {own[1]!r} of {self.option}. Give "
+                    "each parameter at most one label."
+                )
+        return [own[0] if own else None for own in labels]
+
+
+def _is_member(value: Any) -> bool:
+    return isinstance(value, (Tensor, nn.Module)) or hasattr(value, "param_groups")
+
+
+def _parts(member: Any, replaced: dict[int, Tensor]) -> Iterator[tuple[list[int], bool]]:
+    """The ids that `member` stands for, in parts, and whether the clipper must hold each part."""
+    if isinstance(member, nn.Module):
+        modules, shown, *_ = walk([member])
+        params = [replaced.get(id(param), param) for param in shown if param is not None]
+        yield [*map(id, modules), *map(id, params)], any(param.requires_grad for param in params)
+    else:
+        for param in [member] if isinstance(member, Tensor) else parameters_in([member]):
+            yield [id(replaced.get(id(param), param))], param.requires_grad

@@ -1,0 +1,166 @@
+"""The labels of all ranks. Agreeing on them communicates; using them does not."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._model.description import Description
+from .._ranks import collectives
+from .._ranks.axis import this_rank
+from .._ranks.layout import Layout, Scope
+from .labelers import ByMembers, ByName, labeler_for
+
+Labeler = ByName | ByMembers | None
+# Copies of one tied weight share this: the stages that hold it, and its number among their ties.
+Tie = tuple[tuple[int, ...], int]
+
+
+class Place(NamedTuple):
+    """The columns to which a piece adds, beside the total."""
+
+    tracked: int | None
+    group: int | None
+    # A tied weight counts once in the total. Under two labels, it counts in full under each.
+    factor: float
+
+
+NOWHERE = Place(None, None, 1)
+
+
+class _Copy(NamedTuple):
+    tie: Tie
+    stage: int
+    name: str
+    tracked: str | None
+    group: str | None
+
+
+@dataclass(eq=False)
+class Labels:
+    track: Labeler
+    clip_by: Labeler
+    tracked: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    ranks: set[int] = field(default_factory=set)  # those that have agreed
+    joined: dict[str, str] = field(default_factory=dict)  # groups that tied weights made one
+    factors: dict[tuple[Tie, str | None], float] = field(default_factory=dict)
+
+    def key(self) -> Hashable:
+        return id(self), *(each.key() for each in (self.track, self.clip_by) if each)
+
+    def as_plain(self) -> dict[str, Any]:
+        """For a pickle."""
+        given = {"track": self.track, "clip_by": self.clip_by}
+        return vars(self) | {option: each and each.given for option, each in given.items()}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Labels:
+        labelers = {
+            option: labeler_for(plain.get(option), option) for option in ("track", "clip_by")
+        }
+        return cls(**plain | labelers)
+
+    def agree(self, description: Description, scope: Scope, hops: list[collectives.Hop]) -> None:
+        """Learn the other ranks' labels. What is wrong on one rank raises on all of them."""
+        mine: set[tuple[str, Any]] = {("rank", this_rank())} if hops else set()
+        try:
+            for kind, labeler in (("tracked", self.track), ("group", self.clip_by)):
+                mine.update((kind, label) for label in (labeler.declared if labeler else ()))
+            for tie, name, tracked, group in self._label(description, scope):
+                mine.update([("tracked", tracked), ("group", group)])
+                if tie:
+                    mine.add(("copy", _Copy(tie, scope.stage, name, tracked, group)))
+        except Exception as error:
+            if not hops:
+                raise
+            mine.add(("error", (isinstance(error, TypeError), str(error))))
+        found: dict[str, set[Any]] = {}
+        for kind, value in collectives.spread_set(mine, hops):
+            found.setdefault(kind, set()).add(value)
+        if "error" in found:
+            is_type_error, message = min(found["error"])
+            raise (TypeError if is_type_error else ValueError)(message)
+        self._settle_ties(sorted(found.get("copy", ()), key=lambda copy: copy[:3]))
+        self.ranks = found.get("rank", set())
+        self.tracked = _in_natural_order(found.get("tracked", ()))
+        self.groups = _in_natural_order(map(self._group, found.get("group", ())))
+
+    def _settle_ties(self, copies: list[_Copy]) -> None:
+        firsts = {copy.tie: copy for copy in reversed(copies)}
+        for copy in copies:
+            first = firsts[copy.tie]
+            ours, theirs = self._group(copy.group), self._group(first.group)
+            if ours == theirs:
+                continue
+            if not (self.clip_by and isinstance(self.clip_by.given, str) and ours and theirs):
+                raise ValueError(
+                    f"{first.name} and {copy.name} are tied, but clip_by puts them in {theirs!r} "
+                    f"and {ours!r}, so the copies would drift apart. Give them one label."
+                )
+            self.joined[ours] = theirs
+        stages = {(copy.tie, copy.stage, copy.tracked) for copy in copies}
+        in_all = Counter(tie for tie, _, _ in stages)
+        alike = Counter((tie, label) for tie, _, label in stages)
+        self.factors = {key: in_all[key[0]] / count for key, count in alike.items()}
+
+    def _group(self, label: str | None) -> str | None:
+        while label in self.joined:
+            label = self.joined[label]
+        return label
+
+    def _label(self, description: Description, scope: Scope) -> Iterable[tuple[Any, ...]]:
+        """For each of the clipper's own pieces: its tie, its name and its two labels."""
+        pieces = [p for p in description.pieces if p.position < description.survey.own_count]
+        stages = sorted(scope.stages.ranks) if scope.stages and scope.pipelined else []
+        seen: Counter[Hashable] = Counter()
+        ties: list[Tie | None] = []
+        for piece in pieces:
+            ranks = {rank for axis in piece.layout().tied for rank in axis.ranks}
+            holders = tuple(stage for stage, rank in enumerate(stages) if rank in ranks)
+            seen[holders] += 1
+            ties.append((holders, seen[holders]) if holders else None)
+        labels = (
+            each.label(description, len(pieces)) if each else [None] * len(pieces)
+            for each in (self.track, self.clip_by)
+        )
+        return zip(ties, (piece.name for piece in pieces), *labels, strict=True)
+
+    def places(
+        self, description: Description, layouts: Sequence[Layout], scope: Scope
+    ) -> list[Place]:
+        for axis in (axis for layout in layouts for axis in layout.marked):
+            if not (axis.foreign or axis.ranks <= self.ranks):
+                raise _gained(f"a mark over {axis}")
+        tracked, groups = (
+            {None: None, **{label: index for index, label in enumerate(labels)}}
+            for labels in (self.tracked, self.groups)
+        )
+        try:
+            return [
+                Place(tracked[label], groups[self._group(group)], self.factors.get((tie, label), 1))
+                for tie, _, label, group in self._label(description, scope)
+            ]
+        except KeyError as unknown:
+            raise _gained(str(unknown)) from None
+
+
+def _gained(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"The model has gained {what} since this GradClipper agreed on its labels with the other "
+        "ranks. Build a new one on every rank, and carry the state over with state_dict() and "
+        "load_state_dict()."
+    )
+
+
+def _in_natural_order(labels: Iterable[str | None]) -> list[str]:
+    """Sorts layers.2 before layers.10."""
+
+    def key(label: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"(\d+)", label)
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], label
+
+    return sorted({label for label in labels if label is not None}, key=key)

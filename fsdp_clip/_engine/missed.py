@@ -1,0 +1,127 @@
+"""Notice a call that has probably missed its gradients."""
+
+from __future__ import annotations
+
+from itertools import repeat
+
+from torch import Tensor, nn
+
+from .._base.warn import warn_once
+from .._kernels.memory import is_ordinary
+from .._torch import modes
+from .._torch.classes import DTensor
+from .._torch.dtensor import local_of
+from .gradients import Gradients
+
+_CURE = (
+    "Clip between backward and zero_grad, and pass the module rather than a list of its "
+    "parameters: fully_shard swaps them for gradless copies in every forward."
+)
+
+
+def warn_if_missed(gradients: Gradients, pipelined: bool) -> None:
+    selection = gradients.survey.selection
+    if not gradients.plan.own_count:
+        if selection.was_used_up or (selection.is_generator and not pipelined):
+            warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
+        elif not pipelined:
+            warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
+    elif gradients.missing:
+        with modes.no_overrides():
+            _look_at_missing(gradients, pipelined)
+
+
+def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
+    idle = _idle_parameters(gradients)
+    if any(isinstance(p, DTensor) and _is_given_up(p) for p in idle):
+        raise ValueError(
+            "replicate() has replaced these tensor-parallel parameters with shards that no module "
+            "lists, and their gradients went there. Use DDP or fully_shard in its place."
+        )
+    if any(grad is not None for grad in map(getattr, idle, repeat("main_grad"), repeat(None))):
+        warn_once(
+            "Some parameters keep their gradient in `main_grad`, which is neither measured nor "
+            "clipped. Assign it to `.grad` first, or use your framework's own clipping."
+        )
+    elif not gradients.values and not any(
+        p.requires_grad or isinstance(p, nn.Parameter) for p in idle
+    ):
+        warn_once(
+            "No gradient to clip: these tensors look like gradients themselves, and have no "
+            "`.grad`. Pass the module, or its parameters."
+        )
+    elif found_nothing(gradients, pipelined):
+        warn_once(f"No gradient to clip: every `.grad` is None. {_CURE}")
+    elif len(gradients.plan.layouts) > 1 and _has_unsharded_copies(gradients):
+        warn_once(
+            "Some trainable parameters have no gradient and are not sharded like the DTensors "
+            f"beside them, so the norm may be too small. {_CURE}"
+        )
+
+
+def _idle_parameters(gradients: Gradients) -> list[Tensor]:
+    own = gradients.plan.own_count
+    return [gradients.parameters[index] for index in gradients.missing if index < own]
+
+
+def _is_given_up(param: Tensor) -> bool:
+    """Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient."""
+    return local_of(param).requires_grad and isinstance(param, nn.Parameter)
+
+
+def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
+    """No gradient at all, and not because of empty shards, idle experts or a frozen stage."""
+    idle = _idle_parameters(gradients)
+    if len(idle) < gradients.plan.own_count:
+        return False
+    # With LoRA under FSDP1, a rank may well hold nothing but frozen shards.
+    frozen_count = not (pipelined or any(param.requires_grad for param in idle))
+    return any(
+        (param.requires_grad or frozen_count)
+        and not gradients.layout(index).marked
+        and local_of(param).numel()
+        for index, param in enumerate(idle)
+    )
+
+
+def _has_unsharded_copies(gradients: Gradients) -> bool:
+    """Whether gradless parameters look like those that fully_shard shows after a forward.
+
+    Such a copy is plain or, under tensor parallelism, on a part of its original's mesh.
+    """
+    plan = gradients.plan
+    present = [plan.layouts[index] for index in set(gradients.layouts) if plan.layouts[index].mesh]
+    meshes = {layout.mesh for layout in present}
+    trainable = (index for index in gradients.missing if gradients.parameters[index].requires_grad)
+    idle = [plan.layouts[each] for each in {plan.param_layouts[index] for index in trainable}]
+    return any(
+        layout.mesh < other.mesh and set(layout.axes) <= set(other.axes)
+        for layout in idle
+        if layout.mesh not in meshes and (layout.mesh or not any(layout)) and not layout.marked
+        for other in present
+    )
+
+
+def check_list_is_current(gradients: Gradients) -> None:
+    """Refuse a kept list whose parameters the model has replaced, where that can be told.
+
+    A rank that reduces with others may lack gradients for good reason, and they wait for it.
+    """
+    idle = _idle_parameters(gradients)
+    scope = gradients.plan.route.scope
+    if any(_has_no_memory(param, scope.pipelined) for param in idle) or (
+        gradients.plan.route.is_local and found_nothing(gradients, pipelined=False)
+    ):
+        raise RuntimeError(
+            "This GradClipper's list of parameters has no gradients, or is stale: fully_shard, "
+            "to_empty and assigning loads replace a model's parameters. Build it from the module, "
+            "which it can follow, and clip between backward and zero_grad."
+        )
+
+
+def _has_no_memory(param: Tensor, pipelined: bool) -> bool:
+    """Whether it was never materialised, or is an unsharded copy that fully_shard has freed."""
+    shard = local_of(param)
+    if shard.is_meta:  # a stage may keep a frozen placeholder for another stage's weight
+        return param.requires_grad or not pipelined
+    return bool(is_ordinary(shard) and shard.numel() and not shard.untyped_storage().nbytes())

@@ -1,0 +1,72 @@
+"""Partial gradients: each rank holds a term, and only the whole sum has a norm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from .._base import devices
+from .._kernels.batch import Batch
+from .._ranks import collectives
+from .._ranks.axis import Axis
+from .._ranks.layout import Layout
+from .batches import make_batches
+from .gradients import Gradients
+
+
+def terms_of(gradients: Gradients) -> list[tuple[Tensor, Layout]]:
+    """In the model's order, which the ranks share."""
+    layouts = map(gradients.plan.layouts.__getitem__, gradients.layouts)
+    return [pair for pair in zip(gradients.tensors, layouts, strict=True) if pair[1].partial]
+
+
+def whole_batches(gradients: Gradients) -> list[Batch]:
+    """All batches, with reduced copies in place of Partial gradients."""
+    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders.items
+    if not plan.has_partial:
+        return batches
+    chosen = gradients.are_partial()
+    layouts, slots = (list(compress(c, chosen)) for c in (gradients.layouts, gradients.slots))
+    copies = make_batches(completed(terms_of(gradients)), layouts, slots, gradients.foreach)
+    return [batch for batch in batches if not plan.layouts[batch.layout].partial] + copies.items
+
+
+def completed(terms: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:
+    """Reduced copies of `terms`, by one all-reduce for each axis, dtype and operation.
+
+    The copies are float64: terms that cancel leave little of a narrower sum.
+    """
+    values = [_widened(term) for term, _ in terms]
+    rounds: dict[tuple[Axis, str, torch.dtype], list[int]] = {}
+    for index, (term, layout) in enumerate(terms):
+        for axis, operation in layout.partial:
+            rounds.setdefault((axis, operation, term.dtype), []).append(index)
+    for (axis, operation, _), indices in rounds.items():
+        home = values[indices[0]].device
+        flat = torch.cat([devices.move(values[index], home).flatten() for index in indices])
+        device = collectives.device_for(axis, home, terms[indices[0]][1].device_type)
+        whole = collectives.reduce_terms(flat, (axis, device), operation)
+        parts = whole.split([values[index].numel() for index in indices])
+        for index, part in zip(indices, parts, strict=True):
+            values[index] = devices.move(part, values[index].device).view(values[index].shape)
+    return [
+        torch.view_as_complex(value) if term.is_complex() else value
+        for value, (term, _) in zip(values, terms, strict=True)
+    ]
+
+
+def store(term: Tensor, layout: Layout, value: Tensor) -> None:
+    """Overwrite `term` so that the ranks' terms reduce to `value` exactly."""
+    if any(operation == "sum" and axis.position > 0 for axis, operation in layout.partial):
+        term.zero_()
+    else:
+        term.copy_(value)
+
+
+def _widened(term: Tensor) -> Tensor:
+    dense = term.to_dense().resolve_conj()
+    real = torch.view_as_real(dense) if dense.is_complex() else dense
+    return real.to(devices.widest(term.device))

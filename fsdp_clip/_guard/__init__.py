@@ -1,0 +1,1 @@
+"""`GradClipper` and its parts. A step measures, decides, and then applies the decision."""

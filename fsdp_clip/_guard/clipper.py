@@ -1,0 +1,475 @@
+"""`GradClipper`: clip, and take one decision for all ranks and optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._base import devices, memo
+from .._base.arguments import norm_order, only_measures, skip_flag, whole_number
+from .._base.entry import entry_point
+from .._engine.columns import Extras
+from .._engine.gradients import Gradients
+from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
+from .._engine.labels import Labels
+from .._engine.measure import Norms, check_order, measure
+from .._engine.missed import check_list_is_current, warn_if_missed
+from .._engine.plan import Plan, Request, plan_for
+from .._engine.scale import scale_, scale_groups_
+from .._model.describe import describe
+from .._model.selection import Parameters, Selection
+from .._model.survey import Survey
+from .._ranks import collectives
+from .._ranks.axis import Group, this_rank
+from .._ranks.layout import Scope
+from .._rules.rule import Rule
+from .._torch.scaler import switched_off
+from . import incidents, limits, reach, scaling
+from . import optimizers as stepping
+from .blame import Blame
+from .decide import Decision, decide
+from .explain import Explanation, LastClip, explain
+from .incidents import Incident
+from .limits import MaxNorm, SkipAbove
+from .optimizers import Optimizers
+from .result import ByLabel, ClipResult
+from .state import State
+
+_FIXED_OPTIONS = frozenset(
+    "parameters norm_type pp_mesh process_group track clip_by on_skip incident_log blame "  # noqa: SIM905
+    "track_weights".split()
+)
+
+
+class GradClipper:
+    """Clips gradients, skips bad steps on all ranks at once, and says where a spike came from.
+
+    Every rank passes the same options. With `track` or `clip_by`, the constructor communicates.
+
+    Args:
+        parameters: As for `clip_grad_norm_`. Modules are followed as they change; a list is not.
+        max_norm: A number, a 0-dim tensor, a `Rule`, or a mapping from the labels of `clip_by`
+            to numbers or tensors.
+        norm_type, pp_mesh, process_group: As for `clip_grad_norm_`.
+        track: Which norms to report beside the total: "parameters", "layers", a function from a
+            parameter's name to a label or None, or a mapping from labels to modules, parameters
+            or an optimizer.
+        clip_by: Like `track`. Each label is a group that is clipped by its own norm. What is in
+            no group is not clipped, but counts in the total norm.
+        skip_above: Skip steps whose total norm is above this number, or above the threshold of
+            this rule, such as `Sigmas()`. Non-finite ones are always skipped.
+        max_consecutive_skips: Raise on every rank after more skips in a row than this.
+        on_skip: Called on every rank with the `Incident` of each skipped step.
+        incident_log: A file to which one rank appends a line of JSON for each skipped step.
+            This and the two options before it cost one host sync a step between them.
+        blame: Measure each rank's gradient before it is averaged, so that `explain` and
+            incidents can name the rank behind a bad step.
+        track_weights: Report the norms of the weights too.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        max_norm: MaxNorm,
+        norm_type: float = 2.0,
+        *,
+        pp_mesh: Group | None = None,
+        process_group: Group | None = None,
+        track: Labeling | None = None,
+        clip_by: Labeling | None = None,
+        skip_above: SkipAbove = None,
+        max_consecutive_skips: int | None = None,
+        on_skip: Callable[[Incident], object] | None = None,
+        incident_log: str | os.PathLike[str] | None = None,
+        blame: bool = False,
+        track_weights: bool = False,
+    ) -> None:
+        limits.checked_max_norm(max_norm, None)
+        limits.checked_skip_above(skip_above)
+        if not (on_skip is None or callable(on_skip)):
+            raise TypeError(f"on_skip must be a function of an Incident, not {on_skip!r}.")
+        if not (incident_log is None or isinstance(incident_log, (str, os.PathLike))):
+            raise TypeError(f"incident_log must be a path, not {incident_log!r}.")
+        if clip_by is None and isinstance(max_norm, Rule):
+            clip_by = max_norm._clip_by  # type: ignore[assignment]
+        self.__setstate__(
+            {
+                "parameters": Selection(parameters),
+                "norm_type": norm_order(norm_type),
+                "groups": (pp_mesh, process_group),
+                "max_consecutive_skips": max_consecutive_skips,
+                "on_skip": on_skip,
+                "incident_log": incident_log,
+                "track_weights": track_weights,
+            }
+        )
+        memo.refresh()
+        scope = Scope.of(pp_mesh, process_group)
+        labels = Labels(labeler_for(track, "track"), labeler_for(clip_by, "clip_by"))
+        if blame and not self._selection.roots and self._selection.tensors:
+            raise ValueError(
+                "blame needs the wrappers, which bare tensors lack. Pass their module."
+            )
+        if labels.track or labels.clip_by:
+            self._agree_on(labels, scope)
+            self._use_labels(labels)
+        self.max_norm, self.skip_above = max_norm, skip_above
+        if blame:
+            self._blame = Blame()
+            self._blame.follow(Survey(self._selection, checked=False))
+
+    def _agree_on(self, labels: Labels, scope: Scope) -> None:
+        for labeler in (labels.track, labels.clip_by):
+            if isinstance(labeler, ByName) and self._selection.tensors:
+                raise ValueError(
+                    f"{labeler.option} needs names, which bare tensors lack. Pass their module."
+                )
+        survey = Survey(self._selection, checked=False)
+        description = describe(survey, by_parameter=True)
+        weights = Gradients(survey, Plan(description, Request(scope)), weights=True)
+        check_order(weights, self._order)
+        labels.agree(description, scope, weights.plan.route.hops(weights.device))
+        if labels.clip_by and not labels.groups:
+            raise ValueError(
+                "clip_by puts no parameter in any group, so nothing would be clipped. Check the "
+                "names that it expects against model.named_parameters()."
+            )
+
+    def _use_labels(self, labels: Labels | None) -> None:
+        self._labels = labels
+        tracked, groups = (labels.tracked, labels.groups) if labels else ([], [])
+        self._tracked = {label: index for index, label in enumerate(tracked, 1)}
+        self._groups = {label: index for index, label in enumerate(groups)}
+        self._state = State(groups)
+
+    @property
+    def max_norm(self) -> MaxNorm:
+        """The threshold. A rule that is assigned over another of its kind inherits its state."""
+        return self._max_norm
+
+    @max_norm.setter
+    def max_norm(self, value: MaxNorm) -> None:
+        self._state.use("max_norm", limits.checked_max_norm(value, list(self._groups)))
+        self._max_norm = value
+
+    @property
+    def skip_above(self) -> SkipAbove:
+        """The limit above which a step is skipped. It can be assigned like `max_norm`."""
+        return self._skip_above
+
+    @skip_above.setter
+    def skip_above(self, value: SkipAbove) -> None:
+        self._skip_limit = limits.checked_skip_above(value)
+        self._state.use("skip_above", self._skip_limit)
+        self._skip_above = value
+
+    @property
+    def max_consecutive_skips(self) -> int | None:
+        return self._patience
+
+    @max_consecutive_skips.setter
+    def max_consecutive_skips(self, value: int | None) -> None:
+        self._patience = None if value is None else whole_number(value, "max_consecutive_skips", 0)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED_OPTIONS and type(self) is GradClipper:
+            raise AttributeError(
+                f"{name} cannot be changed on a GradClipper. Build a new one, and carry the state "
+                "over with state_dict() and load_state_dict()."
+            )
+        super().__setattr__(name, value)
+
+    @entry_point
+    def clip_(self, *, skip: bool | Tensor | None = None) -> ClipResult:
+        """Clip the gradients. If the result says `skipped`, skipping the step is up to the caller.
+
+        A non-finite norm leaves the gradients as they are.
+
+        Args:
+            skip: True on any rank skips on all. Every rank passes it, or none does.
+        """
+        return self._clip(self._gradients((), skip), None, skip, look=False)[0]
+
+    @entry_point
+    def step(
+        self,
+        optimizers: Optimizers,
+        scaler: GradScaler | None = None,
+        *,
+        skip: bool | Tensor | None = None,
+    ) -> ClipResult:
+        """Unscale, clip, step every optimizer or none, and update the scaler.
+
+        `zero_grad` and the scheduler stay with the caller.
+        """
+        optimizers = stepping.as_list(optimizers)
+        stepping.check_steppable(optimizers)
+        scaler = scaling.scaler_for(scaler, optimizers)
+        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
+        scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
+        # A flag that a fused optimizer copies to the CPU may arrive after it is read.
+        on_one_accelerator = len(gradients.devices) <= 1 and not devices.is_host(gradients.device)
+        look = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
+        result, skipped = self._clip(gradients, scaled, skip, look)
+        if scaled:
+            scaled.update()
+        # A framework's wrapper would unscale and update once more.
+        with switched_off(scaler) if scaler else contextlib.nullcontext():
+            stepping.step_unless(optimizers, result.skipped if skipped is None else skipped)
+        self._last = result, gradients.stamp()  # fused optimizers count as writing to gradients
+        return result
+
+    @entry_point
+    def before_step(
+        self,
+        optimizers: Optimizers,
+        scaler: GradScaler | None = None,
+        *,
+        skip: bool | Tensor | None = None,
+    ) -> ClipResult:
+        """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
+
+        To skip, it sets the gradients to None, which optimizers pass over. That costs a host sync.
+        """
+        optimizers = stepping.as_list(optimizers)
+        scaler = scaling.scaler_for(scaler, optimizers)
+        scaling.check_caller_can_step(optimizers)
+        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
+        scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
+        result, skipped = self._clip(gradients, scaled, skip, look=True)
+        if scaled:
+            scaled.leave_to_caller()
+        for param in gradients.parameters if skipped else ():
+            param.grad = None
+        return result
+
+    @entry_point
+    def explain(self, top: int = 10) -> Explanation:
+        """Name the non-finite gradients, and the `top` largest. Every rank must call this.
+
+        Call it before `zero_grad`. After a clip, it gives the norms from before that clip.
+        """
+        whole_number(top, "top", 0)
+        survey = Survey(self._selection)
+        gradients = Gradients(survey, plan_for(survey, self._request(None)))
+        warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
+        last = None
+        if self._last and self._last[1] == gradients.stamp():
+            result = self._last[0]
+            scales = {group: scale.item() for group, scale in result.scales.items()}
+            labels = self._labels if self._groups else None
+            last = LastClip(result.total_norm.item(), result.scale.item(), labels, scales)
+        return explain(survey, gradients.plan.route.scope, self._order, top, last, self._blame)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The counts and the rules' states, as CPU tensors that are equal on all ranks."""
+        return self._state.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state`. If it does not fit, this raises and changes nothing."""
+        self._state.load(state)
+
+    def _request(self, skip: object) -> Request:
+        extras = Extras(guard=True, weights=self._track_weights, skip=skip is not None)
+        return Request(Scope.of(*self._process_groups), self._labels, extras, self._order <= 0)
+
+    def _gradients(
+        self, optimizers: Sequence[Optimizer], skip: object, scaled: bool = False
+    ) -> Gradients:
+        """This step's gradients. Whatever is wrong with the call raises here."""
+        held = list(parameters_in(optimizers))
+        survey = Survey(self._selection, held)
+        stepping.check_outsiders(survey, held, scaled)
+        gradients = Gradients(survey, plan_for(survey, self._request(skip)))
+        check_order(gradients, self._order)
+        if self._selection.tensors and gradients.missing:
+            check_list_is_current(gradients)
+        warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
+        if skip is not None:
+            reach.check_skip_can_reach(gradients)
+        return gradients
+
+    def _clip(
+        self,
+        gradients: Gradients,
+        scaled: scaling.ScaledStep | None,
+        skip: bool | Tensor | None,
+        look: bool,
+    ) -> tuple[ClipResult, bool | None]:
+        """Measure, decide, apply. Also returns whether to skip, if the host has looked."""
+        limit = limits.checked_max_norm(self._max_norm, list(self._groups))
+        flag = skip_flag(skip, gradients.device)
+        self._state.move_to(gradients.device)
+        if scaled:
+            self._try_rules(limit, gradients.device)
+            scaled.unscale_(gradients)
+        listening = self._on_skip is not None or self._incident_log is not None
+        replicas = (
+            reach.replicas_of(gradients, self._order) if listening or skip is not None else ()
+        )
+        weights = (
+            Gradients(gradients.survey, gradients.plan, weights=True)
+            if self._track_weights
+            else None
+        )
+        norms = measure(gradients, self._order, weights, flag, replicas)
+
+        decision = decide(norms, limit, self._skip_limit, self._state)
+        result, self._last = self._record(norms, decision), None
+        if self._blame:
+            self._blame.close_step()
+            self._blame.follow(gradients.survey)
+        if scaled:
+            scaled.report(~decision.finite)
+        looks = look or listening or self._patience is not None
+        streak = int(self._state.counts[-1]) if looks else None
+        if streak:
+            with _updating_on_error(scaled):
+                if listening:
+                    self._report(gradients, decision, result, scaled)
+                self._check_patience(streak, result)
+
+        if self._groups:
+            scale_groups_(gradients, decision.scales)
+        elif not only_measures(limit):
+            scale_(gradients.batches, decision.scales[0])
+        self._last = result, gradients.stamp()
+        return result, None if streak is None else streak > 0
+
+    def _try_rules(self, limit: limits.Limit, device: torch.device) -> None:
+        """Unscaling comes before the rules run, so a user's faulty rule has to show up sooner."""
+        state = self._state
+        for rule, own, count in (
+            (limit, state.clip_rule, len(self._groups) or 1),
+            (self._skip_limit, state.skip_rule, 1),
+        ):
+            if isinstance(rule, Rule) and not any(rule is tried for tried in self._tried):
+                limits.run(
+                    rule, torch.ones(count, dtype=devices.widest(device), device=device), own
+                )
+        self._tried = limit, self._skip_limit
+
+    def _record(self, norms: Norms, decision: Decision) -> ClipResult:
+        """Enter the decision in the state, and put it in the form that the caller gets."""
+        thresholds, scales, columns = decision.thresholds, decision.scales, norms.columns
+        threshold, scale = thresholds, scales
+        if len(scales) > 1:
+            scale, index = scales.min(0, keepdim=True)
+            threshold = thresholds.expand_as(scales).gather(0, index)
+        skipped, clipped = ~decision.accepted, scale[0] < 1
+        self._state.advance("max_norm", decision.clip_state, decision.accepted)
+        self._state.advance("skip_above", decision.skip_state, decision.finite)
+        counts = self._state.count(decision.accepted, skipped, clipped)
+        values = torch.cat([norms.values, scales, threshold, scale]).to(norms.dtype)
+        by_slot = values[: columns.tracked.stop]
+        return ClipResult(
+            values[0],
+            values[-2],
+            values[-1],
+            clipped,
+            skipped,
+            ByLabel(self._tracked, by_slot),
+            by_slot,
+            counts,
+            ByLabel(self._groups, values[columns.length :]) if self._groups else {},
+            values[columns.weights.start : columns.weights.stop] if columns.weights else None,
+        )
+
+    def _report(
+        self,
+        gradients: Gradients,
+        decision: Decision,
+        result: ClipResult,
+        scaled: scaling.ScaledStep | None,
+    ) -> None:
+        hops = reach.hops_of(gradients)
+        writes = collectives.spread(this_rank(), hops, min) == this_rank()
+        scope, survey = gradients.plan.route.scope, gradients.survey
+        explanation = explain(
+            Survey(survey.selection, survey.parameters[survey.own_count :], checked=False),
+            scope,
+            self._order,
+            10,
+            None,
+            self._blame,
+        )
+        norm, limit = result.total_norm.item(), float(decision.skip_limit)
+        loss_scale = scaled.loss_scale.item() if scaled else 1
+        reason = incidents.reason_for(bool(decision.finite), norm, limit, loss_scale)
+        incident = Incident(int(self._state.counts[:2].sum()), reason, norm, limit, explanation)
+        try:
+            if self._on_skip is not None:
+                self._on_skip(incident)
+        finally:
+            if writes and self._incident_log is not None:
+                incidents.append(self._incident_log, incident)
+
+    def _check_patience(self, streak: int, result: ClipResult) -> None:
+        if self._patience is not None and streak > self._patience:
+            raise RuntimeError(
+                f"{streak} steps in a row were skipped, more than max_consecutive_skips="
+                f"{self._patience}. The last norm was {result.total_norm.item():.4g}; explain() "
+                "names the parameters that it came from."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and public classes only, so that pickles outlast changes to our layout."""
+        selection = self._selection
+        return {
+            "parameters": [*selection.roots, *selection.tensors],
+            "norm_type": self._order,
+            "groups": self._process_groups,
+            "max_consecutive_skips": self._patience,
+            "on_skip": self._on_skip,
+            "incident_log": self._incident_log,
+            "track_weights": self._track_weights,
+            "labels": self._labels and self._labels.as_plain(),
+            "limits": (self._max_norm, self._skip_above),
+            "blame": self._blame is not None,
+            "state": self.state_dict(),
+            "attributes": {k: v for k, v in vars(self).items() if k not in _own_attributes()},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This must not look at the model, which may itself be half unpickled."""
+        given = state["parameters"]
+        self._selection = given if isinstance(given, Selection) else Selection(given)
+        self._order: float = state["norm_type"]
+        self._process_groups: tuple[Group | None, Group | None] = state["groups"]
+        self.max_consecutive_skips = state["max_consecutive_skips"]
+        self._on_skip = state.get("on_skip")
+        self._incident_log = state.get("incident_log")
+        self._track_weights = bool(state.get("track_weights"))
+        self._blame = Blame() if state.get("blame") else None
+        self._last: tuple[ClipResult, object] | None = None  # with the stamp of what it left
+        self._tried: tuple[object, ...] = ()
+        self._use_labels(Labels.from_plain(state["labels"]) if state.get("labels") else None)
+        if "state" in state:
+            self.max_norm, self.skip_above = state["limits"]
+            self.load_state_dict(state["state"])
+        vars(self).update(state.get("attributes", {}))
+
+
+@functools.cache
+def _own_attributes() -> frozenset[str]:
+    """All but those that a subclass, or a user, has added."""
+    return frozenset(vars(GradClipper([], 1.0)))
+
+
+@contextlib.contextmanager
+def _updating_on_error(scaled: scaling.ScaledStep | None) -> Iterator[None]:
+    """A caller that catches the error and goes on must find the scaler ready for the next step."""
+    try:
+        yield
+    except BaseException:
+        if scaled:
+            scaled.update()
+        raise

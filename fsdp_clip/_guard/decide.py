@@ -1,0 +1,62 @@
+"""From the norms to a decision. This is a pure function, without a host sync."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._engine.measure import Norms
+from .._engine.scale import coefficient
+from .._rules.rule import Rule, RuleState
+from . import limits
+from .state import State
+
+
+class Decision(NamedTuple):
+    thresholds: Tensor  # one for each group, or one in all
+    scales: Tensor
+    skip_limit: float | Tensor
+    finite: Tensor  # the flags are 0-dim
+    accepted: Tensor
+    clip_state: RuleState  # to be kept if the step is accepted
+    skip_state: RuleState  # to be kept if the norm is finite
+
+
+def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: State) -> Decision:
+    columns = norms.columns
+    total = norms.values[0]
+    own = norms(columns.groups or columns.total)
+    scalable = accepted = finite = total <= norms.largest
+    if columns.outsiders:
+        scalable = accepted = finite = finite & (norms.values[columns.outsiders.start] < math.inf)
+
+    skip_limit: float | Tensor
+    skip_state: RuleState = {}
+    if isinstance(skip_above, Rule):
+        skip_limits, skip_state = limits.run(skip_above, total[None], state.skip_rule)
+        skip_limit = skip_limits[0]
+    else:
+        skip_limit = skip_above
+    if isinstance(skip_limit, Tensor) or skip_limit < math.inf:
+        accepted = accepted & (total <= skip_limit)
+    if columns.skip:
+        accepted = accepted & (norms.values[columns.skip.start] == 0)
+
+    clip_state: RuleState = {}
+    if isinstance(limit, Rule):
+        thresholds, clip_state = limits.run(limit, own, state.clip_rule)
+        scales = torch.where(thresholds < own, thresholds / (own + limit._epsilon), 1)
+        usable = (thresholds >= 0).all()
+    else:
+        thresholds = limits.as_vector(limit, own)
+        scales = coefficient(thresholds, own)
+        # A tensor on an accelerator cannot be checked beforehand, and NaN must not get through.
+        given = limit if isinstance(limit, list) else [limit]
+        usable = ~thresholds.isnan().any() if any(map(torch.is_tensor, given)) else None
+    if usable is not None:
+        scalable, accepted = scalable & usable, accepted & usable
+    scales = torch.where(scalable, scales, limits.as_vector(1.0, own))
+    return Decision(thresholds, scales, skip_limit, finite, accepted, clip_state, skip_state)

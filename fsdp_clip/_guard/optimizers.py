@@ -1,0 +1,91 @@
+"""The clipper's dealings with optimizers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from .._base.warn import warn_once
+from .._model.survey import Survey
+from .._torch.optimizer_wrappers import layers_of, report_outcome
+
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+def as_list(optimizers: Optimizers) -> list[Optimizer]:
+    """It may be empty, as on a frozen pipeline stage."""
+    given: list[Any] = [optimizers]
+    if isinstance(optimizers, Iterable) and not isinstance(
+        optimizers, (Optimizer, torch.nn.Module)
+    ):
+        given = list(optimizers)
+    if not all(hasattr(each, "param_groups") for each in given):
+        raise TypeError(f"Expected an optimizer or several, not {type(optimizers).__name__}.")
+    return list({id(layers_of(each)[-1]): each for each in given}.values())
+
+
+def check_steppable(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        kind = type(layers_of(optimizer)[-1])
+        if _needs_arguments(kind):
+            raise TypeError(
+                f"{kind.__name__}.step needs an argument, such as a closure, so GradClipper.step "
+                "cannot call it. Call clip_() inside the closure, or before_step() before the step."
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _needs_arguments(kind: Any) -> bool:
+    try:
+        inspect.signature(kind.step).bind(None)
+    except TypeError:
+        return True
+    except (AttributeError, ValueError):  # it has no signature to read
+        pass
+    return False
+
+
+def check_outsiders(survey: Survey, held: Sequence[Tensor], scaled: bool) -> None:
+    """Complain if the optimizers, which hold `held`, would update more than the clipper sees."""
+    outsiders = survey.parameters[survey.own_count :]
+    if not (unseen := sum(param.requires_grad for param in outsiders)):
+        return
+    cause = f"The optimizers hold {unseen} trainable parameters that this GradClipper does not"
+    cure = "Build it from the modules that hold them all."
+    selection = survey.selection
+    if selection.tensors and not selection.roots and len(outsiders) == len(set(map(id, held))):
+        raise RuntimeError(f"{cause}, and none that it does: its list is stale. {cure}")
+    if scaled:
+        raise ValueError(f"{cause}, so an overflow in them would reach the weights. {cure}")
+    warn_once(
+        f"{cause}. They are stepped, but neither clipped nor checked against skip_above. A "
+        f"non-finite gradient in them skips the step. {cure}"
+    )
+
+
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    # Exact types: a subclass or wrapper may do more in `step` than the fused kernel.
+    return type(optimizer) in (Adam, AdamW) and all(g["fused"] for g in optimizer.param_groups)
+
+
+def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None:
+    """A tensor stays on the device, where fused kernels do nothing if `found_inf` is set."""
+    if isinstance(skipped, bool):
+        for optimizer in optimizers:
+            if not skipped:
+                optimizer.step()
+            report_outcome(optimizer, skipped)
+        return
+    found_inf = skipped.to(torch.float32)
+    for optimizer in optimizers:
+        vars(optimizer)["found_inf"] = found_inf
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["found_inf"]

@@ -1,0 +1,73 @@
+"""What one guarded step reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import devices
+
+
+class ByLabel(Mapping[str, Tensor]):
+    """0-dim tensors by label. One vector holds them, so a step pays only for those that are read."""
+
+    def __init__(self, slots: Mapping[str, int], by_slot: Tensor) -> None:
+        self._slots, self._by_slot = slots, by_slot
+
+    def __getitem__(self, label: str) -> Tensor:
+        return self._by_slot[self._slots[label]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+@dataclass(frozen=True, eq=False)
+class ClipResult:
+    """One step's outcome, as 0-dim tensors that later steps leave alone.
+
+    With groups, `threshold` and `scale` are those of the group with the smallest scale.
+    """
+
+    total_norm: Tensor  # before clipping
+    threshold: Tensor
+    scale: Tensor  # what the gradients were multiplied by
+    clipped: Tensor  # bool
+    skipped: Tensor  # bool
+    norms: Mapping[str, Tensor]  # by label, before clipping; empty without `track`
+    _by_slot: Tensor = field(repr=False)  # the total norm, and then `norms`
+    _counts: Tensor = field(repr=False)
+    scales: Mapping[str, Tensor] = field(default_factory=dict)  # by group; empty without `clip_by`
+    _weights: Tensor | None = field(default=None, repr=False)  # like `_by_slot`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"scales": {}, **state})  # the first release had no groups
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers for a logger, fetched in one device transfer."""
+        wide = devices.widest(self.scale.device)
+        parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights
+        values = torch.cat([p.to(wide).reshape(-1) for p in parts if p is not None]).tolist()
+        accepted, skips, clipped, _, threshold, scale, *norms = values
+        suffixes = ["", *(f"/{label}" for label in self.norms)]
+        weights = [] if self._weights is None else norms[-len(suffixes) :]
+        return {
+            **{f"grad_norm{end}": norm for end, norm in zip(suffixes, norms, strict=False)},
+            "clip/threshold": threshold,
+            "clip/scale": scale,
+            "clip/rate": clipped / (accepted + skips),
+            "clip/skips": skips,
+            **{f"weight_norm{end}": norm for end, norm in zip(suffixes, weights, strict=False)},
+        }

@@ -1,0 +1,188 @@
+"""What a `GradClipper` remembers between steps, and the format in which it is stored.
+
+Note [Stored state]
+  Format 1 has nine 0-dim tensors: "format", "adaptive", the counts and the statistics of a plain
+  `ZClip`. Other rules add keys that start with "max_norm." or "skip_above.".
+  torch.distributed.checkpoint loads only the keys that the loading clipper has, and fails on one
+  that the checkpoint lacks. So the nine keys are always there, and a mismatch has to show in
+  them: "adaptive" tells the kind of `max_norm` in its low 24 bits, and the groups above those.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.devices import CPU, move
+from .._rules.adagc import AdaGC
+from .._rules.autoclip import AutoClip
+from .._rules.rule import Rule, RuleState
+from .._rules.sigmas import Sigmas
+from .._rules.zclip import STATISTICS, ZClip
+from .limits import first_state
+
+FORMAT = 1
+COUNTS = ("accepted_steps", "skipped_steps", "clipped_steps", "consecutive_skips")
+_KINDS: tuple[Any, ...] = (type(None), ZClip, Sigmas, AutoClip, AdaGC)  # only ever append
+_KIND_BITS = 24
+
+
+class State:
+    """Tensors on the device of the norm. They change in place, so that CUDA graphs follow them."""
+
+    def __init__(self, groups: Sequence[str]) -> None:
+        self._group_count = max(len(groups), 1)
+        self._groups = 1 + _digest(repr(list(groups))) if groups else 0
+        self._rules: dict[str, Rule | None] = {"max_norm": None, "skip_above": None}
+        self._states: dict[str, RuleState] = {"max_norm": {}, "skip_above": {}}
+        with torch.inference_mode(False):
+            self.counts = torch.zeros(len(COUNTS), dtype=torch.int64, device=CPU)
+            self._true = torch.ones((), dtype=torch.bool, device=CPU)
+
+    @property
+    def clip_rule(self) -> RuleState:
+        return self._states["max_norm"]
+
+    @property
+    def skip_rule(self) -> RuleState:
+        return self._states["skip_above"]
+
+    def use(self, option: str, value: object) -> None:
+        """Take `value` for `option`. A rule goes on from the state of another one of its kind."""
+        rule = value if isinstance(value, Rule) else None
+        if rule is self._rules[option]:
+            return
+        state, old = self._fresh(option, rule), self._states[option]
+        shared = [key for key in state if key in old]
+        fits = all(state[key].shape == old[key].shape for key in shared)
+        if fits and _kind(rule) == _kind(self._rules[option]):
+            state.update({key: old[key] for key in shared if state[key].dtype == old[key].dtype})
+        self._rules[option], self._states[option] = rule, state
+
+    def _fresh(self, option: str, rule: Rule | None) -> RuleState:
+        with torch.inference_mode(False):
+            count = self._group_count if option == "max_norm" else 1
+            state = {} if rule is None else first_state(rule, count)
+            return {key: move(value, self.counts.device) for key, value in state.items()}
+
+    def move_to(self, device: torch.device) -> None:
+        if self.counts.device != device:
+            with torch.inference_mode(False):
+                self.counts, self._true = move(self.counts, device), move(self._true, device)
+                for state in self._states.values():
+                    state.update({key: move(value, device) for key, value in state.items()})
+
+    def advance(self, option: str, new: RuleState, where: Tensor) -> None:
+        for key, old in self._states[option].items():
+            old.copy_(torch.where(where, new[key], old))
+
+    def count(self, accepted: Tensor, skipped: Tensor, clipped: Tensor) -> Tensor:
+        """Count one step. Returns the counts as they now are, apart from the last."""
+        flags = torch.stack([accepted, skipped, clipped, skipped, *[self._true] * 3, skipped])
+        counts = self.counts + flags[:4]
+        torch.mul(counts, flags[4:], out=self.counts)  # an accepted step ends the skips in a row
+        return counts
+
+    def _key(self, option: str, name: str) -> str:
+        """A plain `ZClip` keeps its statistics in the nine keys, as 0-dim tensors."""
+        plain = not self._groups and isinstance(self._rules[option], ZClip) and name in STATISTICS
+        return name if plain else f"{option}.{name}"
+
+    def save(self) -> dict[str, Tensor]:
+        adaptive = _kind(self._rules["max_norm"]) + (self._groups << _KIND_BITS)
+        head = torch.tensor([FORMAT, adaptive], dtype=torch.int64, device=CPU)
+        keys, values = ("format", "adaptive", *COUNTS), (*head, *self.counts.cpu())
+        stored = {key: value.clone() for key, value in zip(keys, values, strict=True)}
+        stored |= {key: torch.zeros((), dtype=torch.float64, device=CPU) for key in STATISTICS}
+        for option, state in self._states.items():
+            for name, value in state.items():
+                key, copy = self._key(option, name), value.to(CPU, copy=True)
+                stored[key] = copy.double().reshape(()) if key == name else copy
+        return stored
+
+    def load(self, stored: Mapping[str, Any]) -> None:
+        """Everything is checked before anything changes."""
+        if (version := _entry(stored, "format")) != FORMAT:
+            raise ValueError(
+                f"This GradClipper state has format {version:g}, but this release reads format "
+                f"{FORMAT}. Upgrade fsdp_clip."
+            )
+        self._check_kind(int(_entry(stored, "adaptive", whole=True)))
+        counts = [int(_entry(stored, key, whole=True)) for key in COUNTS]
+        for key in STATISTICS:
+            _entry(stored, key, whole=key == "norm_count")
+        loaded = {option: self._loaded(option, stored) for option in self._states}
+        self.counts.copy_(torch.tensor(counts, dtype=torch.int64, device=CPU))
+        for option, state in loaded.items():
+            for name, value in state.items():
+                self._states[option][name].copy_(value)
+
+    def _check_kind(self, adaptive: int) -> None:
+        groups, kind = divmod(adaptive, 1 << _KIND_BITS)
+        if kind != (own := _kind(self._rules["max_norm"])):
+            names = ["a fixed threshold", *(each.__name__ for each in _KINDS[1:])]
+            saved = names[kind] if kind < len(names) else "a rule of another class"
+            here = names[own] if own < len(names) else type(self._rules["max_norm"]).__name__
+            raise ValueError(
+                f"This state was saved with {saved}, but the clipper has {here}. Load it into a "
+                "clipper of the same kind, and then assign the new `max_norm`."
+            )
+        if groups != self._groups:
+            raise ValueError(
+                "This state was saved with other groups than the clipper has. Use the same "
+                "clip_by on the same model, or skip loading to start afresh."
+            )
+
+    def _loaded(self, option: str, stored: Mapping[str, Any]) -> RuleState:
+        rule = self._rules[option]
+        state = self._fresh(option, rule)
+        keys = {name: self._key(option, name) for name in state}
+        if option == "skip_above" and not all(key in stored for key in keys.values()):
+            return state
+        for name, key in keys.items():
+            value = stored.get(key)
+            if key == name:
+                value = torch.tensor([_entry(stored, key)], dtype=torch.float64, device=CPU)
+            elif value is None and isinstance(rule, ZClip) and name not in STATISTICS:
+                continue  # it was saved without `restart_after`
+            if not isinstance(value, Tensor) or value.shape != state[name].shape:
+                raise ValueError(
+                    f"The state's {key!r} is missing, or is not of the shape "
+                    f"{tuple(state[name].shape)} that this clipper's rule has. Give the rule the "
+                    "settings with which the state was saved, or skip loading to start afresh."
+                )
+            state[name] = value
+        return state
+
+
+def _kind(rule: Rule | None) -> int:
+    known = (index for index, kind in enumerate(_KINDS) if isinstance(rule, kind))
+    return next(known, 256 + _digest(type(rule).__name__) % ((1 << _KIND_BITS) - 256))
+
+
+def _digest(text: str) -> int:
+    """28 bits, so that "adaptive" stays exact as a float."""
+    return zlib.crc32(text.encode(errors="backslashreplace")) >> 4
+
+
+def _entry(stored: Mapping[str, Any], key: str, whole: bool = False) -> float:
+    try:
+        value = float(stored[key])
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"Not a GradClipper state: {key!r} is missing, or is not one finite number of 0 or "
+            "more. Pass what state_dict() returned, or skip loading to start afresh."
+        )
+    if whole and not (value.is_integer() and value <= 2**53):
+        raise ValueError(
+            f"Not a GradClipper state: {key!r} is {value:g}, and not a whole number of steps. "
+            "Pass what state_dict() returned, or skip loading to start afresh."
+        )
+    return value

@@ -1,0 +1,128 @@
+"""Real tensors on the CPU, where torch's own norms are either slow or inexact.
+
+Its kernels add up in one float32 accumulator a lane: after 64M elements the 2-norm is 0.6% off
+and the 1-norm 29%. Asked for a wider dtype, they copy the whole tensor first.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from itertools import compress
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from .._base import devices
+from .._torch.tensors import flattened, row_moments
+from . import foreach
+from .batch import Batch, Form
+from .memory import BLOCK, blocks, is_dense
+
+# Squares are added in float32 along short rows, and the rows in float64. 256 additions to a lane
+# keep the norm within 7.6e-6. The 16-bit kernel costs more for each row, so it goes that far.
+_ROW = 512
+_ROW_16_BIT = 256 * (8 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 4)
+_SPAN = 2**25  # elements to an operator when it reads in place, which bounds the rows' results
+# Up to these sizes one foreach call in float64 is faster than a few operators for each tensor.
+_SHORT_SQUARES, _SHORT = 2**15, 2**11
+
+
+def takes(batch: Batch) -> bool:
+    return batch.form is not Form.OTHER and devices.is_host(batch.device)
+
+
+def powers(batch: Batch, order: float, out: Tensor) -> None:
+    exponent = 1 if order == math.inf else order
+    tensors, slots, sizes = batch.tensors, batch.slots, list(map(Tensor.numel, batch.tensors))
+    found: list[Tensor] = []
+    if max(sizes) > (limit := _SHORT_SQUARES if order == 2 else _SHORT):
+        short, long = [size <= limit for size in sizes], [size > limit for size in sizes]
+        found = [_long_power(t, order).pow_(1 / exponent) for t in compress(tensors, long)]
+        slots = [*compress(slots, long), *compress(slots, short)]
+        tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
+    packs = len(out) == 1 and batch.foreach and batch.form is Form.DENSE
+    for each in filter(None, _packed(tensors, sizes) if packs else [tensors]):
+        found += foreach.norms(each, order, torch.float64, batch.foreach)
+    if len(found) == len(out) == 1:
+        torch.pow(found[0], exponent, out=out[0])
+    else:
+        foreach.powers_from(found, slots, order, out)
+
+
+def scale_(batch: Batch, scales: Tensor) -> None:
+    """A look at a scale is free here, so a scale of 1 saves the write."""
+    if scales.ndim == 0:
+        if scales.item() != 1:
+            foreach.scale_(batch, scales)
+        return
+    values = scales.tolist()
+    changed = [values[slot] != 1 for slot in batch.slots]
+    tensors, slots = list(compress(batch.tensors, changed)), list(compress(batch.slots, changed))
+    foreach.scale_(batch._replace(tensors=tensors, slots=slots), scales)
+
+
+def _packed(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:
+    """Copy tiny tensors together, a pack at a time. That beats taking the norm of each."""
+    if max(sizes, default=0) > _SHORT:
+        yield [tensor for tensor in tensors if tensor.numel() > _SHORT]
+        tensors = [tensor for tensor in tensors if tensor.numel() <= _SHORT]
+        sizes = [size for size in sizes if size <= _SHORT]
+    count = _SHORT_SQUARES // max(sizes, default=1)
+    for start in range(0, len(tensors), count):
+        yield [flattened(tensors[start : start + count])]
+
+
+def _long_power(tensor: Tensor, order: float) -> Tensor:
+    """The sum of |x| ** order, or the largest |x|, as a 0-dim float64 tensor."""
+    if order == math.inf:  # aminmax reads ten times as fast as the inf norm
+        ends = [end for block in _flat_blocks(tensor) for end in block.aminmax()]
+        return torch.stack(ends).abs_().amax().double()
+    if order in (1.0, 2.0) and tensor.dtype != torch.float64:
+        if order == 2:
+            parts = [part for block in _flat_blocks(tensor) for part in _squares(block)]
+        else:  # unlike the 1-norm, `sum` adds pairwise
+            parts = [copy.abs_().sum() for copy in _copies(tensor, torch.float32)]
+        power = torch.stack(parts).sum(dtype=torch.float64)
+        if math.isfinite(power.item()):  # else float32 may have overflowed on finite values
+            return power
+    parts = [copy.abs_().pow_(order).sum() for copy in _copies(tensor, torch.float64)]
+    return torch.stack(parts).sum()
+
+
+def _squares(flat: Tensor) -> Iterator[Tensor]:
+    row = _ROW if flat.dtype == torch.float32 else _ROW_16_BIT
+    if rest := len(flat) % row:
+        yield vector_norm(flat[-rest:], dtype=torch.float64).square_()
+        flat = flat[:-rest]
+    rows = flat.view(-1, row)
+    if flat.dtype == torch.float32:
+        yield vector_norm(vector_norm(rows, dim=1), dtype=torch.float64).square_()
+    elif len(rows):  # the norm of 16-bit rows would come back rounded to 16 bits
+        mean, variance = row_moments(rows)
+        yield variance.addcmul_(mean, mean).sum(dtype=torch.float64).mul_(row)
+
+
+def _flat_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    if is_dense(tensor):
+        return (block.view(-1) for block in blocks(tensor, _SPAN))
+    return _copies(tensor, tensor.dtype)
+
+
+def _copies(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Each block in turn, flat, in memory that the next one overwrites."""
+    scratch = _scratch(threading.get_ident()).view(dtype)
+    for block in blocks(tensor, BLOCK):
+        copy = scratch[: block.numel()]
+        copy.view(block.shape).copy_(block)
+        yield copy
+
+
+@functools.lru_cache(maxsize=4)
+def _scratch(thread: int) -> Tensor:
+    """Kept, because fresh memory of this size can cost ten times the math in page faults."""
+    with torch.inference_mode(False):
+        return torch.empty(BLOCK, dtype=torch.float64, device="cpu")

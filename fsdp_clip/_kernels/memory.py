@@ -1,0 +1,47 @@
+"""How a tensor lies in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import PLAIN_TYPES
+from .batch import Form
+
+BLOCK = 2**19  # elements to copy at a time, which is 4 MiB as float64
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Neither sparse nor a subclass, so that its storage and strides say what it holds."""
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether an ordinary tensor fills a stretch of memory, in whatever order of dims."""
+    return tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()
+
+
+def form_of(tensor: Tensor) -> Form:
+    if tensor.is_complex() or not is_ordinary(tensor):
+        return Form.OTHER
+    return Form.DENSE if is_dense(tensor) else Form.GAPPED
+
+
+def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
+    """Views of at most `size` elements that together hold the ordinary `tensor`."""
+    tensor = tensor if tensor.is_contiguous() else _in_memory_order(tensor)
+    if tensor.numel() <= size:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(size)
+    elif (row := tensor.numel() // len(tensor)) <= size:
+        yield from tensor.split(size // row)
+    else:
+        for part in tensor:
+            yield from blocks(part, size)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

@@ -1,0 +1,45 @@
+"""Refuse a module that computes with weights which are not among its parameters.
+
+Wrappers leave such weights in a module's attributes, where they would count as nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+
+from .._torch import ddp, fsdp1
+from .._torch.classes import DTensor, FullyShardedDataParallel
+from .description import Description
+from .selection import walk
+
+
+def check_hidden_weights(description: Description) -> None:
+    modules, source = list(description.prefixes), description.survey.selection.source
+    inside_fsdp1 = set(
+        walk([m for m in modules if isinstance(m, FullyShardedDataParallel)]).modules
+    )
+    for module, weight in _loose_tensors(m for m in modules if m not in inside_fsdp1):
+        if fsdp1.is_view_of_flat(weight):
+            raise ValueError(
+                f"The weights of this {type(module).__name__} lie in the flat parameter of an "
+                "FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. "
+                "To clip a subset, wrap it as a unit of its own, or set use_orig_params=True "
+                "and call mark_sharded(subset, model.process_group)."
+            )
+    for _, weight in _loose_tensors(modules if source is None else walk([source]).modules):
+        shard = ddp.shard_behind(weight) if isinstance(weight, DTensor) else None
+        if shard is not None and id(shard) not in description.positions:
+            raise ValueError(
+                "Over tensor parallelism, DDP drops the sharded parameters from its modules in the "
+                "first forward. Pass a list(model.parameters()) that was taken before then. In "
+                "place of replicate(), which has no such list, use DDP or fully_shard."
+            )
+
+
+def _loose_tensors(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Tensor]]:
+    kinds = {Tensor, DTensor}
+    for module in modules:
+        if not kinds.isdisjoint(map(type, values := vars(module).values())):
+            yield from ((module, value) for value in values if type(value) in kinds)

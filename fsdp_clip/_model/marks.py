@@ -1,0 +1,115 @@
+"""How marks are stored on modules and parameters, and what they add to a layout.
+
+A stored mark is a string such as "sharded:0,1", because a group would break `torch.save`. In
+the process that made it, it also knows its group: two groups may have the same ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._base import memo
+from .._ranks.axis import Axis, is_live, this_rank, world
+from .._ranks.layout import Layout
+
+Marks = tuple[str, ...]
+
+ATTRIBUTE = "_fsdp_clip_marks"
+SHARDED, TIED = "sharded", "tied"
+# On a parameter inside FSDP1: it was marked as such, so it may be passed without its unit.
+COMPLETE = "complete"
+
+_latest: dict[str, Axis] = {}  # for marks that were unpickled in the process that made them
+
+
+class _LiveMark(str):
+    axis: Axis
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _LiveMark) and str.__eq__(self, other) and self.axis == other.axis
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, copies: object) -> _LiveMark:
+        return self
+
+
+def make(kind: str, axis: Axis) -> str:
+    mark = _LiveMark(f"{kind}:{','.join(map(str, sorted(axis.ranks)))}")
+    mark.axis = _latest[str(mark)] = axis
+    return mark
+
+
+def marks_of(owner: object) -> Marks:
+    return vars(owner).get(ATTRIBUTE, ())
+
+
+def union(*many: Iterable[str]) -> Marks:
+    """Of marks for the same ranks, the last one stays."""
+    return tuple({str(mark): mark for marks in many for mark in marks}.values())
+
+
+def resolve(mark: str) -> Axis:
+    """The axis of a mark, without a group if none is left."""
+    for axis in filter(None, (getattr(mark, "axis", None), _latest.get(str(mark)))):
+        if (group := axis.ref and axis.ref()) is not None and is_live(group):
+            return axis
+    ranks = frozenset(map(int, mark.partition(":")[2].split(",")))
+    everyone = world()
+    return everyone if everyone and ranks == everyone.ranks else Axis(ranks, None)
+
+
+def apply(base: Layout, marks: Marks, fsdp1: bool = False) -> Layout:
+    """`base` with `marks` added. Under `fsdp1` a mark may repeat what the unit knows."""
+    return memo.remembered((base, marks, fsdp1), lambda: _applied(base, marks, fsdp1))
+
+
+def _applied(base: Layout, marks: Marks, fsdp1: bool) -> Layout:
+    result = base
+    for mark in (mark for mark in marks if mark != COMPLETE):
+        axis = resolve(mark)
+        if not is_here(axis):
+            raise ValueError(
+                f"Parameters are marked for {axis}, which is not a group of this rank: the model "
+                "comes from another rank or job. Repeat the mark_sharded or mark_tied call."
+            )
+        if axis.size == 1 or (fsdp1 and repeats(axis, base)):
+            continue
+        check_independent(axis, result)
+        if fsdp1 and any(len(axis.ranks & own.ranks) > 1 for own in base.copied):
+            raise ValueError(
+                f"Parameters are marked for {axis}, but FSDP1 keeps copies of them there, as "
+                "under NO_SHARD. Mark only the group that a unit is sharded over."
+            )
+        if mark.startswith(TIED):
+            result = result._replace(tied=(*result.tied, axis))
+        else:
+            result = result._replace(split=(*result.split, axis), marked=(*result.marked, axis))
+    return result
+
+
+def repeats(axis: Axis, existing: Layout) -> bool:
+    """Whether `axis` is one that `existing` is split over, or all of those together."""
+    inside = [own for own in existing.split if own.ranks <= axis.ranks]
+    return bool(inside) and Layout(split=tuple(inside)).shards == axis.size
+
+
+def check_independent(axis: Axis, existing: Layout) -> None:
+    for other in (*existing.split, *existing.tied, *(axis for axis, _ in existing.partial)):
+        if len(axis.ranks & other.ranks) > 1:
+            raise ValueError(
+                f"The marked group ({axis}) overlaps {other}, over which the parameter is "
+                "already sharded or tied. Mark only what DTensor and FSDP do not know of."
+            )
+
+
+def is_here(axis: Axis) -> bool:
+    everyone = world()
+    return axis.foreign or bool(everyone and this_rank() in axis.ranks <= everyone.ranks)

@@ -1,0 +1,64 @@
+"""Layouts from a DTensor's mesh and placements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from ..._base import memo
+from ..._ranks.axis import Axis, axis_of
+from ..._ranks.layout import Layout
+from ..._torch import groups, modes
+from ..._torch.classes import DeviceMesh, Partial
+
+_OPERATIONS = ("sum", "avg", "max", "min")
+
+
+def layout_of(spec: Any) -> Layout:
+    mesh = spec.mesh
+    axes, base = memo.remembered((DeviceMesh, id(mesh)), lambda: _read_mesh(mesh), mesh)
+    split, partial, copied = [], [], []
+    for axis, placement in zip(axes, spec.placements, strict=True):
+        if axis is None:
+            continue
+        if placement.is_replicate():
+            copied.append(axis)
+        elif placement.is_partial():
+            partial.append((axis, _operation(placement)))
+        else:  # Shard, and its strided and ragged relatives
+            split.append(axis)
+    return base._replace(split=tuple(split), partial=tuple(partial), copied=tuple(copied))
+
+
+def _operation(placement: Any) -> str:
+    if type(placement) is not Partial or placement.reduce_op not in _OPERATIONS:
+        raise ValueError(
+            f"A gradient placed as {placement!r} cannot be scaled shard by shard. Redistribute "
+            "it to Replicate() or Shard() first."
+        )
+    return placement.reduce_op
+
+
+def _read_mesh(mesh: DeviceMesh) -> tuple[tuple[Axis | None, ...], Layout]:
+    """An axis for each of the mesh's own that has several ranks, and what its tensors share."""
+    if mesh.get_coordinate() is None:
+        return (None,) * mesh.ndim, Layout(elsewhere=True)
+    with modes.real_tensors():
+        ranks = frozenset(mesh.mesh.flatten().tolist())
+        related = [axis for other in groups.related_meshes(mesh) for axis in _real_axes(other)]
+    axes = (axis_of(mesh.get_group(i)) if mesh.size(i) > 1 else None for i in range(mesh.ndim))
+    return tuple(axes), Layout(mesh=ranks, related=tuple(related), device_type=mesh.device_type)
+
+
+def _real_axes(mesh: DeviceMesh) -> list[Axis]:
+    if not groups.has_groups(mesh):
+        return []
+    try:
+        own = [group for group in mesh.get_all_groups() if group in groups.registered_groups()]
+    except RuntimeError:  # destroyed since; these groups are optional
+        return []
+    # Frameworks give the "fake" backend to axes that they never reduce over. Its all-reduce
+    # returns at once, having done nothing.
+    simulated = dist.get_backend() == "fake"
+    return [axis_of(group) for group in own if simulated or dist.get_backend(group) != "fake"]

@@ -1,0 +1,165 @@
+"""A route is the all-reduces of one call, and the weight of each layout under them.
+
+A weight is the share of a piece that this rank contributes. It is chosen so that every element
+of the unsharded gradient counts once in the sum over the ranks that reduce.
+
+Every rank comes to the same route on its own, from groups that already exist. It follows from
+the layouts and the arguments, never from which gradients exist.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._base import devices, memo
+from .._base.devices import CPU
+from .._torch import groups
+from . import collectives
+from .axis import Axis
+from .cover import Chain, chains_for, covers, nests, row_of
+from .layout import Layout, Scope
+
+
+class Route(NamedTuple):
+    """Layouts add into rows. `row_legs` reduce chosen rows, then `legs` reduce the rows' sum.
+
+    There is one row and no row leg unless the layouts lack a common group.
+    """
+
+    scope: Scope
+    shares: list[tuple[int, float]]  # for each layout, its row and its weight
+    rows: int
+    row_legs: dict[Axis, list[int]]
+    legs: Chain
+    stage_leg: Axis | None  # comes last
+    named: Chain  # groups that reach every rank known to hold this stage, replicas included
+    left_out: Chain  # those of `named` that the legs do not cover
+    sharded: bool
+    device_type: str | None  # on which this stage communicates, if its layouts tell
+
+    @property
+    def is_local(self) -> bool:
+        return not (self.row_legs or self.legs or self.stage_leg)
+
+    @property
+    def reach(self) -> Chain:
+        """Groups over which, in turn, a value reaches every rank known to hold the model."""
+        whole = self.scope.whole
+        return (whole,) if whole else (*self.named, *filter(None, [self.scope.stages]))
+
+    def device_for(self, axis: Axis, home: torch.device) -> torch.device:
+        """Where a tensor from `home` must be for `axis` to carry it, on all its ranks alike."""
+        scope = self.scope
+        between_stages = scope.pipelined and axis in (scope.stages, scope.whole)
+        known = scope.device_type if between_stages else self.device_type or scope.device_type
+        return collectives.device_for(axis, CPU if home.type == "meta" else home, known)
+
+    def idle_device(self) -> torch.device:
+        """The device of a rank that has no tensor to tell it by."""
+        if device_type := self.scope.device_type or self.device_type:
+            return devices.current(device_type)
+        return self.device_for(self.reach[0], CPU) if self.reach else CPU
+
+    def hops(self, home: torch.device, axes: Chain | None = None) -> list[collectives.Hop]:
+        """`axes`, or the whole reach, with a device for each."""
+        return [(a, self.device_for(a, home)) for a in (self.reach if axes is None else axes)]
+
+
+def route_for(layouts: tuple[Layout, ...], scope: Scope) -> Route:
+    return memo.remembered((Route, layouts, scope), lambda: _choose(layouts, scope))
+
+
+def _choose(layouts: tuple[Layout, ...], scope: Scope) -> Route:
+    stages, whole, _ = scope
+    depth = stages.size if stages else 1
+    _check(layouts, stages, whole)
+    ordered = _in_agreed_order(layouts)
+    chains: list[Chain] = [(whole,)] if whole else chains_for(ordered)
+    shares = []
+    for each in layouts:
+        row = 0 if whole else row_of(each, chains)
+        ranks = whole.size // depth if whole else math.prod(axis.size for axis in chains[row])
+        ties = math.prod(axis.size for axis in each.tied) if stages else 1
+        shares.append((row, each.shards / ranks / ties))
+
+    legs = chains[0] if len(chains) == 1 else ()
+    row_legs: dict[Axis, list[int]] = {}
+    for row, chain in enumerate(chains if len(chains) > 1 else ()):
+        for axis in chain:
+            row_legs.setdefault(axis, []).append(row)
+    for axis in (*row_legs, *legs):
+        _ = axis.group  # raises now, and not between two collectives
+
+    # Twice around the stage if its groups do not form one mesh, so that its ranks end up alike.
+    named = () if whole else _named_axes(ordered, legs) * min(len(chains), 2)
+    device_types = sorted(filter(None, {each.device_type for each in layouts}))
+    return Route(
+        scope,
+        shares,
+        len(chains),
+        row_legs,
+        legs,
+        stage_leg=stages if depth > 1 and not whole else None,
+        named=named,
+        left_out=tuple(axis for axis in named if axis not in legs),
+        sharded=depth > 1 or any(each.split or each.partial for each in layouts),
+        device_type=max(device_types, key=lambda kind: kind != "cpu", default=None),
+    )
+
+
+def _named_axes(layouts: Sequence[Layout], legs: Chain) -> Chain:
+    """The legs and the axes of `layouts`, less those that lie within another."""
+    named = list(legs)
+    axes = dict.fromkeys(axis for each in layouts for axis in each.axes if axis.size > 1)
+    for axis in sorted(axes, key=lambda axis: -axis.size):
+        if not any(nests(axis, other) for other in named):
+            named.append(axis)
+    return tuple(named)
+
+
+def _check(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -> None:
+    depth = stages.size if stages else 1
+    for each in layouts:
+        if each.elsewhere and depth == 1 and (whole or any(other.split for other in layouts)):
+            raise ValueError(
+                "A DTensor's mesh does not include this rank, so the ranks would reduce unlike "
+                "layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise give each "
+                "rank the slice of the mesh that includes it."
+            )
+        for axis in each.split:
+            if stages and len(axis.ranks & stages.ranks) > 1:
+                raise ValueError(
+                    f"A parameter is sharded over {axis}, which overlap pp_mesh ({stages}). "
+                    "pp_mesh must hold one rank of each pipeline stage."
+                )
+        for axis in each.tied:
+            if stages and not axis.ranks <= stages.ranks:
+                raise ValueError(
+                    f"A parameter is tied across {axis}, which are not all in pp_mesh ({stages}). "
+                    "Give mark_tied a group with one rank of each stage that holds the parameter."
+                )
+    for each in layouts or [Layout()]:
+        axes = (*each.split, *([stages] if stages else []))
+        divides = whole and whole.foreign and whole.size % (each.shards * depth) == 0
+        if whole and not (divides or covers(whole, axes)):
+            raise ValueError(
+                f"process_group ({whole}) does not hold whole copies of the model, which is split "
+                f"over {' and '.join(map(str, axes))}. Pass the group of all ranks that hold it."
+            )
+
+
+def _in_agreed_order(layouts: Sequence[Layout]) -> list[Layout]:
+    """Most axes first. Ties go by the age of the groups, the one order that ranks share."""
+    if len(layouts) < 2:
+        return list(layouts)
+    age = {id(group): index for index, group in enumerate(groups.registered_groups())}
+
+    def key(each: Layout) -> tuple[int, int, list[int]]:
+        ages = [age.get(id(axis.ref and axis.ref()), -1) for axis in each.axes]
+        return -len(each.split), -each.shards, ages
+
+    return sorted(layouts, key=key)

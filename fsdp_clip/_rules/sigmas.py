@@ -1,0 +1,55 @@
+"""A threshold that lies some standard deviations above the recent norms."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._base.arguments import number, whole_number
+from . import window
+from .rule import Rule, RuleState, unless_zero
+
+_FIRST = 16  # values to record before there is a threshold
+_LEAST_SIGMA = 0.05  # as a share of the mean, or a very steady run would skip on noise
+
+
+@dataclass(frozen=True)
+class Sigmas(Rule):
+    """The mean of the recent norms plus `k` standard deviations. It is made for `skip_above`.
+
+    A norm above the threshold is recorded as the threshold, so that one spike does not hide the
+    next, and a lasting rise is still followed.
+
+    Args:
+        k: How many standard deviations above the mean make a spike.
+        window: How many norms to remember. It is at least 16, and there is no threshold before.
+    """
+
+    k: float = 6.0
+    window: int = 128
+
+    def __post_init__(self) -> None:
+        if not 0 < number(self.k, "k") < math.inf:
+            raise ValueError(f"k must be finite and above 0, not {self.k}.")
+        whole_number(self.window, "window", _FIRST)
+
+    def init(self, count: int) -> RuleState:
+        return window.empty(count, self.window)
+
+    def update(self, norms: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
+        values, recorded = state["values"], state["recorded"]
+        size = recorded.clamp(1, self.window)
+        mean = values.sum(1) / size
+        deviations = (values - mean[:, None]) * window.filled(state)
+        sigma = (deviations.square().sum(1) / size).sqrt().maximum(_LEAST_SIGMA * mean)
+        thresholds = (mean + self.k * sigma).masked_fill(recorded < _FIRST, math.inf)
+
+        new = window.with_value(state, norms.minimum(thresholds))
+        # No threshold has held back the first values, so they are capped once, in hindsight.
+        median = new["values"][:, :_FIRST].sort(1).values[:, (_FIRST - 1) // 2]
+        cap = torch.where(new["recorded"] == _FIRST, 10 * median, math.inf)
+        new["values"] = new["values"].minimum(cap[:, None])
+        return thresholds, unless_zero(norms, new, state)

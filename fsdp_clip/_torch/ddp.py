@@ -1,0 +1,46 @@
+"""DistributedDataParallel, and the composable `replicate`, which keeps one of those inside."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .classes import ProcessGroup, Replicated
+from .dtensor import spec_of
+
+
+def _state_of(unit: Any) -> Any:
+    from torch.distributed._composable import replicate
+
+    return replicate.state(unit)
+
+
+def ddp_of(unit: Any) -> Any:
+    """The DistributedDataParallel of `unit`. `replicate` has none before its first forward."""
+    return getattr(_state_of(unit), "_ddp", None) if isinstance(unit, Replicated) else unit
+
+
+def group_of(unit: Any) -> ProcessGroup:
+    if (ddp := ddp_of(unit)) is not None:
+        return ddp.process_group
+    options = _state_of(unit)._init_kwargs
+    if options.get("device_mesh") is not None:
+        return options["device_mesh"].get_group(0)
+    return options.get("process_group") or dist.group.WORLD
+
+
+def shard_behind(tensor: Tensor) -> Tensor | None:
+    """The parameter from which DDP has built this DTensor for its forward, if it has."""
+    for node, _ in tensor.grad_fn.next_functions if tensor.grad_fn else ():
+        leaf = getattr(node, "variable", None)
+        if type(leaf) is not type(tensor) and leaf is not None and spec_of(leaf) is not None:
+            return leaf
+    return None
+
+
+def is_under_join(unit: Any) -> bool:
+    """Whether `unit` is a DDP that has been given to `Join`, which leaves no trace of its end."""
+    config = vars(unit).get("_join_config")
+    return config is not None and config.enable and not config.throw_on_early_termination

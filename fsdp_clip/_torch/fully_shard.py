@@ -1,0 +1,61 @@
+"""fully_shard. Each of its modules has groups of parameters that communicate together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
+from types import NoneType
+from typing import Any
+
+from torch import Tensor
+
+from . import modes
+
+_UNSHARDED = "_unsharded_param"  # missing until the first forward
+
+
+def param_groups(module: Any) -> Sequence[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:  # older releases have at most one
+        groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+    return groups
+
+
+def hidden_shards(group: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """What the module shows, and the sharded parameter, for a group that is not `is_sharded`."""
+    for param in group.fsdp_params:
+        home = param._module_info
+        yield home.module._parameters[home.param_name], param.sharded_param
+
+
+def await_reduction(groups: Sequence[Any]) -> bool:
+    """Whether any of the three places for a gradient that is not yet reduced holds one."""
+    params = list(chain.from_iterable(map(attrgetter("fsdp_params"), groups)))
+    unsharded = list(map(getattr, params, repeat(_UNSHARDED), repeat(None)))
+    waiting = chain(
+        map(getattr, unsharded, repeat("grad"), repeat(None)),
+        map(attrgetter("unsharded_accumulated_grad"), params),
+        map(attrgetter("_partial_reduce_output"), groups),
+    )
+    with modes.no_overrides():
+        return not set(map(type, waiting)) <= {NoneType}
+
+
+def wait_for_reductions(groups: Sequence[Any]) -> None:
+    """Do the waiting that a backward leaves out after `set_is_last_backward(False)`."""
+    for group in filter(attrgetter("_post_reduce_event"), groups):
+        group.device_handle.current_stream().wait_event(group._post_reduce_event)
+        for param in group.fsdp_params:
+            if param.grad_offload_event is not None:
+                param.grad_offload_event.synchronize()
+
+
+def unsharded_parameters(group: Any) -> list[Tensor | None]:
+    return [getattr(param, _UNSHARDED, None) for param in group.fsdp_params]
+
+
+def meshes_of(group: Any) -> list[Any]:
+    """The data-parallel meshes of its parameters, each once."""
+    return list({id(p.mesh_info.mesh): p.mesh_info.mesh for p in group.fsdp_params}.values())

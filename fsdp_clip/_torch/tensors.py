@@ -1,0 +1,59 @@
+"""Tensors and their operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._foreach_utils import _device_has_foreach_support
+from torch.utils.hooks import RemovableHandle
+
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
+supports_foreach = _device_has_foreach_support
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
+    torch._foreach_clamp_min_(tensors, -bound)
+    torch._foreach_clamp_max_(tensors, bound)
+
+
+def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply by a float32 `factor` without rounding it to the tensors' dtype."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """One 1-D copy of all, without a Python call to flatten each."""
+    if set(map(Tensor.dim, tensors)) == {1}:
+        return torch.cat(tensors)
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's mean and population variance, in float32.
+
+    Batch norm's statistics are the one CPU reduction that widens 16-bit values without a copy.
+    """
+    unused = rows.new_zeros(len(rows), dtype=torch.float32)
+    return torch.batch_norm_update_stats(rows[None], unused, unused.clone(), 0.0)
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """The memory behind a sparse tensor's values, coalesced or not."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def is_hooked_by(tensor: Tensor, handle: RemovableHandle) -> bool:
+    return handle.id in (tensor._backward_hooks or ())

@@ -133,17 +133,20 @@ def clip_grad_value_(
 
 def _total_norm(
     gradients: Gradients, order: float, error_if_nonfinite: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[float | Tensor, Tensor]:
     """The norm in full precision, and as the caller gets it."""
     norms = measure(gradients, order)
-    norm = norms.values[0]
-    if error_if_nonfinite and not norm.item() <= norms.largest:
+    # A few operators on tensors take longer than all the arithmetic for a small model.
+    norm = norms.values.tolist()[0] if devices.is_host(gradients.device) else norms.values[0]
+    if error_if_nonfinite and not float(norm) <= norms.largest:
         raise RuntimeError(  # torch's message, which callers match on
             f"The total norm of order {order} for gradients from `parameters` is non-finite, "
             "so it cannot be clipped. To disable this error and scale the gradients by the "
             "non-finite norm anyway, set `error_if_nonfinite=False`"
         )
-    return norm, norm.to(norms.dtype, copy=True)
+    if isinstance(norm, Tensor):
+        return norm, norm.to(norms.dtype, copy=True)
+    return norm, torch.tensor(norm, dtype=norms.dtype, device=devices.CPU)
 
 
 def _local_gradients(parameters: Parameters, foreach: bool | None) -> Gradients:

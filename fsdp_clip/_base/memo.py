@@ -11,6 +11,7 @@ Note [The memo]
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -30,6 +31,12 @@ class Compared(list[Any]):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return len(self)
+
+
+def identities(objects: Iterable[object]) -> bytes:
+    """The ids of `objects`, for a key. A tuple holds them side by side, so no int need be made."""
+    held = tuple(objects)
+    return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
 
 
 class _Entry:

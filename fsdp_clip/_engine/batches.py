@@ -2,24 +2,25 @@
 
 Both FSDP versions cut a unit's gradients out of one buffer. Joined, they are about one tensor a
 unit, and every later step is that much shorter. Gradients are new after every backward, so this
-is worked out in every call, in passes that run in C.
+is worked out in every call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import compress, count, islice
-from operator import add, attrgetter, ne
-from typing import Any, NamedTuple
+from operator import add, attrgetter, ne, or_
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels.batch import Batch, Form
-from .._kernels.memory import form_of, is_ordinary
+from .._kernels.memory import form_of
 from .._torch.tensors import PLAIN_TYPES, supports_foreach
 
-_dtype_of, _device_of = attrgetter("dtype"), attrgetter("device")
+_dtype_of, _bytes_of = attrgetter("dtype"), attrgetter("nbytes")
+_Run = tuple[Tensor, int, Form]  # with the index of its first tensor
 
 
 class Batches(NamedTuple):
@@ -32,26 +33,62 @@ def make_batches(
     tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int], foreach: bool | None
 ) -> Batches:
     """`layouts` and `slots` have an entry for each tensor."""
-    if not tensors:
-        return Batches([], True, [])
-    dtypes = list(map(_dtype_of, tensors))
-    if _all_simple(tensors, dtypes):
-        return _sorted(*_joined(tensors, dtypes, layouts, slots), Form.DENSE, foreach)
-    items: list[Batch] = []
-    kinds: list[tuple[torch.device, torch.dtype]] = []
-    simple = [is_ordinary(t) and not t.is_complex() and t.is_contiguous() for t in tensors]
-    forms = [None if easy else form_of(t) for t, easy in zip(tensors, simple, strict=True)]
-    for form in dict.fromkeys(forms):
-        chosen = [each is form for each in forms]
-        own: list[Any] = [list(compress(column, chosen)) for column in (tensors, layouts, slots)]
-        part = _sorted(*own, False, form, foreach) if form else make_batches(*own, foreach)  # type: ignore[call-arg]
-        items += part.items
-        kinds += part.kinds
-    return Batches(items, False, kinds)
+    runs, apart = _find_runs(tensors, layouts, slots) if tensors else ([], True)
+    batches: dict[tuple[int, torch.device, torch.dtype, Form], Batch] = {}
+    for tensor, index, form in runs:
+        key = layouts[index], tensor.device, tensor.dtype, form
+        batch = batches.get(key)
+        if batch is None:
+            fused = foreach is not False and supports_foreach(tensor.device)
+            batch = batches[key] = Batch(*key[1:], fused, [], [], key[0])
+        if tensor.numel():
+            batch.tensors.append(tensor)
+            batch.slots.append(slots[index])
+    items = [batch for batch in batches.values() if batch.tensors]
+    return Batches(items, apart, [key[1:3] for key in batches])
 
 
-def _all_simple(tensors: list[Tensor], dtypes: list[torch.dtype]) -> bool:
-    if not set(map(type, tensors)) <= PLAIN_TYPES or any(d.is_complex for d in set(dtypes)):
+def _find_runs(
+    tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int]
+) -> tuple[list[_Run], bool]:
+    """The tensors, with neighbours that touch viewed as one, and whether none of them overlap.
+
+    This sees every gradient of every step, so each question is one pass that runs in C.
+    """
+    types, dtypes = set(map(type, tensors)), list(map(_dtype_of, tensors))
+    if not _are_simple(tensors, types, dtypes):
+        return _with_unusual(tensors, layouts, slots), False
+    starts = list(map(Tensor.data_ptr if types == {Tensor} else _address, tensors))
+    stops = list(map(add, starts, map(_bytes_of, tensors)))
+    breaks = map(ne, stops, islice(starts, 1, None))
+    for column in (dtypes, layouts, slots):
+        if column.count(column[0]) < len(column):  # type: ignore[arg-type]
+            breaks = map(or_, breaks, map(ne, column, islice(column, 1, None)))
+    firsts = [0, *compress(count(1), breaks)]
+
+    runs: list[_Run] = []
+    extents, dense = [], Form.DENSE
+    for first, stop in zip(firsts, [*firsts[1:], len(tensors)], strict=True):
+        tensor, length = tensors[first], stops[stop - 1] - starts[first]
+        extents.append((starts[first], length))
+        if stop - first == 1:
+            runs.append((tensor, first, dense))
+        elif tensor.untyped_storage() is tensors[stop - 1].untyped_storage():
+            runs.append((tensor.as_strided((length // tensor.itemsize,), (1,)), first, dense))
+        else:  # an allocator has put them side by side
+            runs += ((tensors[index], index, dense) for index in range(first, stop))
+    reached = 0
+    for start, length in sorted(extents):
+        if length:
+            if start < reached:
+                return runs, False
+            reached = start + length
+    return runs, True
+
+
+def _are_simple(tensors: list[Tensor], types: set[type], dtypes: list[torch.dtype]) -> bool:
+    """Whether all are real and contiguous, and none is sparse or a subclass."""
+    if not types <= PLAIN_TYPES or any(dtype.is_complex for dtype in set(dtypes)):
         return False
     try:
         return all(map(Tensor.is_contiguous, tensors))
@@ -59,59 +96,22 @@ def _all_simple(tensors: list[Tensor], dtypes: list[torch.dtype]) -> bool:
         return False
 
 
-def _joined(
-    tensors: list[Tensor], dtypes: list[torch.dtype], layouts: Sequence[int], slots: Sequence[int]
-) -> tuple[list[Tensor], Sequence[int], Sequence[int], bool]:
-    """Contiguous tensors with their touching neighbours as one, and whether none overlap."""
-    storages = list(map(Tensor.untyped_storage, tensors))
-    if len(set(storages)) == len(tensors):
-        return tensors, layouts, slots, True
-    starts = list(map(Tensor.storage_offset, tensors))
-    stops = list(map(add, starts, map(Tensor.numel, tensors)))
-    before = zip(stops, storages, dtypes, layouts, slots, strict=True)
-    after = islice(zip(starts, storages, dtypes, layouts, slots, strict=True), 1, None)
-    breaks = list(compress(count(1), map(ne, before, after)))
-    firsts, lasts = [0, *breaks], [*(index - 1 for index in breaks), len(tensors) - 1]
-    runs = [
-        tensors[last]
-        if first == last
-        else tensors[last].as_strided((stops[last] - starts[first],), (1,), starts[first])
-        for first, last in zip(firsts, lasts, strict=True)
-    ]
-    apart = len(set(map(storages.__getitem__, firsts))) == len(runs) or _are_apart(
-        (id(storages[i]), starts[i] * dtypes[i].itemsize, stops[last] * dtypes[i].itemsize)
-        for i, last in zip(firsts, lasts, strict=True)
-    )
-    return runs, [layouts[i] for i in firsts], [slots[i] for i in firsts], apart
+def _address(tensor: Tensor) -> int:
+    """Stands in for the address, which a fake tensor lacks."""
+    return (id(tensor.untyped_storage()) << 64) + int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _are_apart(extents: Iterable[tuple[int, int, int]]) -> bool:
-    last, reached = 0, 0
-    for storage, start, stop in sorted(extents):
-        if stop > start:
-            if storage == last and start < reached:
-                return False
-            last, reached = storage, stop
-    return True
-
-
-def _sorted(
-    tensors: list[Tensor],
-    layouts: Sequence[int],
-    slots: Sequence[int],
-    apart: bool,
-    form: Form,
-    foreach: bool | None,
-) -> Batches:
-    keys = list(zip(layouts, map(_device_of, tensors), map(_dtype_of, tensors), strict=True))
-    distinct, sizes = dict.fromkeys(keys), list(map(Tensor.numel, tensors))
-    items = []
-    for key in distinct:
-        chosen = sizes
-        if len(distinct) > 1:
-            chosen = [size and each == key for each, size in zip(keys, sizes, strict=True)]
-        if own := list(compress(tensors, chosen)):
-            layout, device, dtype = key
-            fused = foreach is not False and supports_foreach(device)
-            items.append(Batch(device, dtype, form, fused, own, [*compress(slots, chosen)], layout))
-    return Batches(items, apart, [key[1:] for key in distinct])
+def _with_unusual(
+    tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int]
+) -> list[_Run]:
+    runs: list[_Run] = []
+    simple = []
+    for index, tensor in enumerate(tensors):
+        if (form := form_of(tensor)) is Form.DENSE and tensor.is_contiguous():
+            simple.append(index)
+        else:
+            runs.append((tensor, index, form))
+    if simple:
+        joined, _ = _find_runs(*([each[i] for i in simple] for each in (tensors, layouts, slots)))  # type: ignore[arg-type]
+        runs += ((tensor, simple[index], form) for tensor, index, form in joined)
+    return runs

@@ -20,8 +20,11 @@ from .sharing import separate
 EPSILON = 1e-6
 
 
-def coefficient(max_norm: float | Tensor, norm: Tensor) -> Tensor:
+def coefficient(max_norm: float | Tensor, norm: float | Tensor) -> Tensor:
     """torch's min(1, max_norm / (norm + 1e-6)). It is never negative, and NaN stays NaN."""
+    if not isinstance(norm, Tensor):
+        ratio = min(float(max_norm) / (norm + EPSILON), 1)  # `min` keeps a NaN that comes first
+        return torch.scalar_tensor(ratio, dtype=torch.float64, device=devices.CPU)
     if isinstance(max_norm, Tensor):
         max_norm = move(max_norm, norm.device)
     return torch.div(max_norm, norm + EPSILON).clamp_(0, 1)

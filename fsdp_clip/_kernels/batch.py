@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Form(enum.Enum):
+class Form(enum.IntEnum):
     DENSE = enum.auto()  # real, and filling a stretch of memory
     GAPPED = enum.auto()  # real, with gaps or repeats between its elements
     OTHER = enum.auto()  # complex, sparse, or a subclass

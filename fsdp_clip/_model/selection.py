@@ -50,43 +50,48 @@ def _module_behind(generator: Any) -> nn.Module | None:
 
 class Walk(NamedTuple):
     modules: list[nn.Module]  # each once, level by level
-    parameters: list[Any]  # as the modules list them, with repeats and None
-    tables: list[Table]  # of children and of parameters
-    shape: tuple[int, ...]  # equal for two walks only if they met the same modules in one order
+    parameters: list[Any]  # as the modules list them, with repeats
+    # For each module its class, its number of attributes, its children and its parameters. The
+    # number grows when a weight is moved out of its table.
+    trail: list[object]
 
 
 def walk(roots: list[nn.Module]) -> Walk:
-    """Visit the modules a level at a time, so that the loops run in C and not in Python."""
-    seen = dict.fromkeys(roots)
-    level = list(seen)
-    shape = [len(roots), *map(id, roots)]
-    tables: list[Table] = []
+    """Several times as fast as `Module.parameters`, which builds names and nests generators."""
+    queue = roots.copy()
+    seen: dict[Any, None] = {None: None}
     parameters: list[Any] = []
-    while level:
-        attributes = list(map(vars, level))
-        children = _tables(level, attributes, CHILDREN)
-        own = _tables(level, attributes, PARAMETERS)
-        found = list(chain.from_iterable(map(dict.values, filter(None, children))))
-        parameters += chain.from_iterable(map(dict.values, filter(None, own)))
-        tables += children
-        tables += own
-        shape += map(len, attributes)  # which grows when a weight is moved out of its table
-        shape += map(id, found)
-        known = len(seen)
-        seen.update(dict.fromkeys(found))
-        seen.pop(None, None)  # type: ignore[call-overload]
-        level = found if len(seen) - known == len(found) else list(seen)[known:]
-    return Walk(list(seen), parameters, tables, (*shape, *map(len, tables)))
+    trail: list[object] = [*roots]
+    for module in queue:
+        if module in seen:
+            continue
+        seen[module] = None
+        attributes = module.__dict__
+        trail.append(type(module))
+        trail.append(len(attributes) & 0xFF)  # an int that Python never makes anew
+        try:
+            children, own = attributes[CHILDREN], attributes[PARAMETERS]
+        except KeyError:  # a traced module
+            children, own = table_of(module, CHILDREN), table_of(module, PARAMETERS)
+        if children:
+            for child in children.values():
+                queue.append(child)
+                trail.append(child)
+        if own:
+            for param in own.values():
+                if param is not None:  # a bias that is switched off
+                    parameters.append(param)
+                trail.append(param)
+    return Walk(list(seen)[1:], parameters, trail)
 
 
-def _tables(modules: list[nn.Module], attributes: list[Table], name: str) -> list[Table]:
+def names_in(modules: list[nn.Module]) -> tuple[str, ...]:
+    """The names of the children and parameters of `modules`."""
     try:
-        tables = list(map(itemgetter(name), attributes))
-        if all(issubclass(kind, dict) for kind in set(map(type, tables))):
-            return tables
-    except KeyError:
-        pass
-    return [table_of(module, name) for module in modules]  # TorchScript has tables of its own
+        tables = chain.from_iterable(map(itemgetter(CHILDREN, PARAMETERS), map(vars, modules)))
+        return tuple(chain.from_iterable(filter(None, tables)))
+    except (KeyError, TypeError):  # TorchScript has tables of its own
+        return tuple(n for m in modules for t in (CHILDREN, PARAMETERS) for n in table_of(m, t))
 
 
 def table_of(module: nn.Module, name: str) -> Table:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from itertools import chain, compress, repeat
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .._base.memo import Compared
+from .._base.memo import Compared, identities
 from .._torch import dtensor
 from .._torch.classes import DTensor
 from .._torch.fsdp1 import FLATTENED
 from .marks import ATTRIBUTE
-from .readers import READERS, Reader
-from .selection import Selection, walk
+from .selection import Selection, names_in
+from .snapshot import snapshot_of
+
+_T = TypeVar("_T")
 
 
 class Survey:
@@ -37,31 +38,37 @@ class Survey:
         as_values: bool = False,
     ) -> None:
         self.selection, self.as_values = selection, as_values
-        self.walk = walk(selection.roots)
-        self.units = self._find_units()
-        self.shown: list[Any] = self.walk.parameters + selection.tensors
+        self._roots = roots = list(dict.fromkeys(selection.roots))
+        self._snapshot = snapshot = snapshot_of(roots) if roots else None
+        # What is derived here lasts as long as the snapshot, so it must hold none of the tensors
+        # that were given beside the modules.
+        self.notes = snapshot.notes if snapshot and not selection.tensors else {}
+        self.units = snapshot.units(roots) if snapshot else []
+        self.shown = snapshot.parameters + selection.tensors if snapshot else selection.tensors
         self.replaced: dict[int, Tensor] = {}  # by the id of what a module shows in their place
         for reader, units in self.units:
             reader.visit(units, self, checked)
         if self.replaced:
             self.shown = list(map(self.replaced.get, map(id, self.shown), self.shown))
-        self._ids = tuple(map(id, self.shown))
-        self.by_id: dict[int, Tensor] = dict(zip(self._ids, self.shown, strict=True))
-        self.by_id.pop(id(None), None)  # a bias that is switched off
-        self.own_count = len(self.shown if as_values else self.by_id)
-        self.by_id.update(zip(map(id, outsiders), outsiders, strict=True))
-        self.parameters: list[Tensor] = self.shown if as_values else list(self.by_id.values())
-        self._types = tuple(map(type, self.parameters))
+
+        self.parameters: list[Tensor] = self.shown
+        self.own_count = len(self.shown)
+        if not as_values:
+            self.parameters, known = self._noted("distinct", self.shown, _distinct)
+            self.own_count = len(known)
+            if not known.issuperset(map(id, outsiders)):
+                self.parameters = _distinct([*self.parameters, *outsiders])[0]
+        self._types = list(map(type, self.parameters))
         self.specs = dtensor.specs_of(self.parameters, set(self._types))
 
-    def _find_units(self) -> list[tuple[Reader, list[Any]]]:
-        modules = self.walk.modules
-        types = list(map(type, modules))
-        distinct, found = set(types), []
-        for reader in READERS if modules else ():
-            if mine := {kind for kind in distinct if issubclass(kind, reader.UNIT)}:
-                found.append((reader, list(compress(modules, map(mine.__contains__, types)))))
-        return found
+    def _noted(self, name: str, objects: list[Any], derive: Callable[[list[Any]], _T]) -> _T:
+        """`derive(objects)`, which an earlier call may have worked out for these very objects."""
+        if self._snapshot is None:
+            return derive(objects)
+        key, note = identities(objects), self.notes.get(name)
+        if note is None or note[0] != key:
+            note = self.notes[name] = key, derive(objects), objects
+        return note[1]
 
     def key(self, named: bool) -> Hashable:
         """Equal for two surveys only if they have the same description, names too if `named`.
@@ -69,25 +76,35 @@ class Survey:
         An id of a parameter can come back for another one, so ids only tell the parameters'
         places. All else that is read off a parameter is here by value.
         """
-        params, specs = self.parameters, list(filter(None, self.specs))
-        flattened: tuple[bool, ...] = ()
-        if len(specs) < len(params) or DTensor not in self._types[:1]:
-            flattened = tuple(map(hasattr, params, repeat(FLATTENED)))
-        has_places = self.walk.modules or named or any(flattened)
+        params, snapshot = self.parameters, self._snapshot
+        flattened = b""
+        if DTensor not in self._types[:1] or not all(self.specs):
+            flattened = bytes(map(hasattr, params, repeat(FLATTENED)))
+        has_places = snapshot or named or any(flattened)
         return (
-            (self.walk.shape, id(self.selection.source)),
-            tuple(tuple(map(id, units)) for _, units in self.units),
-            tuple(chain.from_iterable(self.walk.tables)) if named else None,
-            (self._ids, tuple(self.by_id)[self.own_count :]) if has_places else None,
-            (self.own_count, self.as_values, flattened, self._types),
-            len(specs) < len(params) and tuple(map(bool, self.specs)),
-            tuple(map(id, map(attrgetter("mesh"), specs))),
-            Compared(map(attrgetter("placements"), specs)),
+            snapshot and snapshot.key,
+            names_in(snapshot.modules(self._roots)) if snapshot and named else None,
+            identities((*self.selection.tensors, *params)) if has_places else None,
+            (self.own_count, self.as_values, id(self.selection.source)),
+            (flattened, identities(self._types)),
+            self._noted("placements", self.specs, _placements),
             Compared(map(getattr, params, repeat(ATTRIBUTE), repeat(None))),
         )
 
     def owners(self) -> list[object]:
         """The objects that `key` names by their ids."""
         meshes = {id(spec.mesh): spec.mesh for spec in filter(None, self.specs)}
+        modules = self._snapshot.modules(self._roots) if self._snapshot else []
         source = self.selection.source
-        return [*self.walk.modules, *meshes.values(), *([] if source is None else [source])]
+        return [*modules, *meshes.values(), *([] if source is None else [source])]
+
+
+def _distinct(params: list[Tensor]) -> tuple[list[Tensor], set[int]]:
+    """A parameter that is given twice counts once."""
+    by_id = {id(param): param for param in params}
+    return list(by_id.values()), set(by_id)
+
+
+def _placements(specs: list[Any]) -> Hashable:
+    meshes = identities([spec and spec.mesh for spec in specs])
+    return meshes, Compared([spec.placements for spec in specs if spec])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain
 from operator import attrgetter
 from types import NoneType
 from typing import Any
@@ -30,14 +30,17 @@ def hidden_shards(group: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield home.module._parameters[home.param_name], param.sharded_param
 
 
-def await_reduction(groups: Sequence[Any]) -> bool:
+def accumulating_parameters(group: Any) -> Sequence[Any]:
+    """Those that may keep a gradient that is not yet reduced in another dtype, on the side."""
+    return () if group.mp_policy.reduce_dtype is None else group.fsdp_params
+
+
+def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: list[Any]) -> bool:
     """Whether any of the three places for a gradient that is not yet reduced holds one."""
-    params = list(chain.from_iterable(map(attrgetter("fsdp_params"), groups)))
-    unsharded = list(map(getattr, params, repeat(_UNSHARDED), repeat(None)))
     waiting = chain(
-        map(getattr, unsharded, repeat("grad"), repeat(None)),
-        map(attrgetter("unsharded_accumulated_grad"), params),
         map(attrgetter("_partial_reduce_output"), groups),
+        map(attrgetter("grad"), unsharded),
+        map(attrgetter("unsharded_accumulated_grad"), accumulating),
     )
     with modes.no_overrides():
         return not set(map(type, waiting)) <= {NoneType}

@@ -19,9 +19,10 @@ UNIT: Any = FSDPModule
 
 
 def visit(units: list[Any], survey: Survey, checked: bool) -> None:
-    groups = list(chain.from_iterable(map(fully_shard.param_groups, units)))
+    groups, unsharded, accumulating = survey.notes.get(UNIT) or _look_inside(units, survey)
     if checked:
-        if fully_shard.await_reduction(groups):
+        # Copying a list fetches its items from memory all at once, and not one after another.
+        if fully_shard.await_reduction(groups, unsharded.copy(), accumulating):
             raise RuntimeError(
                 "fully_shard has not reduced these gradients: the last backward ran with gradient "
                 "sync off. Call set_requires_gradient_sync(True) before the last backward of a "
@@ -33,6 +34,16 @@ def visit(units: list[Any], survey: Survey, checked: bool) -> None:
         if not group.is_sharded:
             pairs = fully_shard.hidden_shards(group)
             survey.replaced.update((id(shown), sharded) for shown, sharded in pairs)
+
+
+def _look_inside(units: list[Any], survey: Survey) -> tuple[list[Any], list[Tensor], list[Any]]:
+    groups = list(chain.from_iterable(map(fully_shard.param_groups, units)))
+    unsharded = [param for group in groups for param in fully_shard.unsharded_parameters(group)]
+    accumulating = list(chain.from_iterable(map(fully_shard.accumulating_parameters, groups)))
+    found = groups, [param for param in unsharded if param is not None], accumulating
+    if len(found[1]) == len(unsharded):  # each is made in its first forward, and then stays
+        survey.notes[UNIT] = found
+    return found
 
 
 def describe(unit: Any, description: Description) -> None:

@@ -13,6 +13,7 @@ from ._guard.clipper import GradClipper
 from ._guard.explain import Explanation
 from ._guard.incidents import Incident
 from ._guard.result import ClipResult
+from ._patch.patch import patch
 from ._rules.adagc import AdaGC
 from ._rules.autoclip import AutoClip
 from ._rules.rule import Rule
@@ -36,6 +37,7 @@ __all__ = [
     "get_total_norm",
     "mark_sharded",
     "mark_tied",
+    "patch",
     "validate",
 ]
 

@@ -1,1 +1,1 @@
-"""The public functions: clipping, marks, `validate`, and `patch` with its command."""
+"""The public functions: clipping, eagerly and in a compiled graph, the marks, and `validate`."""

@@ -54,19 +54,27 @@ class _Memo(threading.local):
         self.entries: dict[Hashable, _Entry] = {}
 
 
+class _Version:
+    """A new one stands for each state of the marks. It is an object, which a compiler guards."""
+
+
 _memo = _Memo()
-_invalidations = 0
+_version = _Version()
 
 
 def invalidate() -> None:
     """Make the next `refresh` of every thread forget everything."""
-    global _invalidations
-    _invalidations += 1
+    global _version
+    _version = _Version()
+
+
+def marks_version() -> object:
+    return _version
 
 
 def refresh() -> None:
     """Forget everything if groups or marks have changed. Every call starts with this."""
-    epoch = groups.epoch(), _invalidations
+    epoch = groups.epoch(), _version
     if epoch != _memo.epoch:
         _memo.epoch, _memo.entries = epoch, {}
 

@@ -62,7 +62,7 @@ def _find_runs(
     stops = list(map(add, starts, map(_bytes_of, tensors)))
     breaks = map(ne, stops, islice(starts, 1, None))
     for column in (dtypes, layouts, slots):
-        if column.count(column[0]) < len(column):  # type: ignore[arg-type]
+        if column.count(column[0]) < len(column):
             breaks = map(or_, breaks, map(ne, column, islice(column, 1, None)))
     firsts = [0, *compress(count(1), breaks)]
 

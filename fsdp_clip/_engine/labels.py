@@ -62,7 +62,8 @@ class Labels:
         labelers = {
             option: labeler_for(plain.get(option), option) for option in ("track", "clip_by")
         }
-        return cls(**plain | labelers)
+        fields: dict[str, Any] = plain | labelers
+        return cls(**fields)
 
     def agree(self, description: Description, scope: Scope, hops: list[collectives.Hop]) -> None:
         """Learn the other ranks' labels. What is wrong on one rank raises on all of them."""

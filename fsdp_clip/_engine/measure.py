@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from .. import _kernels
 from .._base import devices
 from .._base.devices import move
-from .._kernels import kernel_for
 from .._kernels.fold import fold
 from .._kernels.general import plain_norm
 from .._ranks import collectives
@@ -19,7 +19,7 @@ from .._ranks.cover import Chain
 from .._ranks.route import Route
 from . import partial
 from .columns import Buffer, Columns
-from .gradients import Gradients
+from .shards import Shards
 
 _LARGEST_FLOAT64, _LARGEST_FLOAT32 = torch.finfo(torch.float64).max, torch.finfo(torch.float32).max
 
@@ -34,7 +34,7 @@ class Norms(NamedTuple):
         return self.values[columns.start : columns.stop]
 
 
-def check_order(gradients: Gradients, order: float) -> None:
+def check_order(gradients: Shards, order: float) -> None:
     if order <= 0 and gradients.plan.route.sharded:
         raise ValueError(
             f"norm_type={order} is not a norm that shards can add up. Use an order above 0."
@@ -42,9 +42,9 @@ def check_order(gradients: Gradients, order: float) -> None:
 
 
 def measure(
-    gradients: Gradients,
+    gradients: Shards,
     order: float,
-    weights: Gradients | None = None,
+    weights: Shards | None = None,
     skip: bool | Tensor = False,
     replicas: Chain = (),
 ) -> Norms:
@@ -90,7 +90,7 @@ def measure(
     )
 
 
-def _add_powers(buffer: Buffer, sources: list[Gradients], order: float) -> None:
+def _add_powers(buffer: Buffer, sources: list[Shards], order: float) -> None:
     plan, maximum = sources[0].plan, order == math.inf
     started = set()
     for batch in (batch for source in sources for batch in partial.whole_batches(source)):
@@ -98,7 +98,7 @@ def _add_powers(buffer: Buffer, sources: list[Gradients], order: float) -> None:
         out = sums = buffer.sums[row]
         if row in started or batch.device != sums.device:
             out = sums.new_empty(len(sums), dtype=devices.widest(batch.device), device=batch.device)
-        kernel_for(batch).powers(batch, order, out)
+        _kernels.powers(batch, order, out)
         if row not in started:
             started.add(row)
             if out is not sums or not (weight == 1 or maximum):
@@ -127,7 +127,7 @@ def _reduce_rows(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
     return stacked.amax(0) if maximum else stacked.sum(0)
 
 
-def _write_unsharded_norms(row: Tensor, sources: list[Gradients], order: float) -> None:
+def _write_unsharded_norms(row: Tensor, sources: list[Shards], order: float) -> None:
     """Orders of 0 and below, as torch defines them: the norm of the tensors' norms."""
     plan = sources[0].plan
     by_slot: dict[int, list[Tensor]] = {}

@@ -14,16 +14,16 @@ from .._ranks import collectives
 from .._ranks.axis import Axis
 from .._ranks.layout import Layout
 from .batches import make_batches
-from .gradients import Gradients
+from .shards import Shards
 
 
-def terms_of(gradients: Gradients) -> list[tuple[Tensor, Layout]]:
+def terms_of(gradients: Shards) -> list[tuple[Tensor, Layout]]:
     """In the model's order, which the ranks share."""
     layouts = map(gradients.plan.layouts.__getitem__, gradients.layouts)
     return [pair for pair in zip(gradients.tensors, layouts, strict=True) if pair[1].partial]
 
 
-def whole_batches(gradients: Gradients) -> list[Batch]:
+def whole_batches(gradients: Shards) -> list[Batch]:
     """All batches, with reduced copies in place of Partial gradients."""
     plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders.items
     if not plan.has_partial:

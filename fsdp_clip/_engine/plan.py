@@ -25,6 +25,7 @@ class Request(NamedTuple):
     labels: Labels | None = None
     extras: Extras = Extras()
     by_parameter: bool = False  # a piece for each parameter, with its name
+    any_subset: bool = False  # the caller sees to it that all ranks pass the same parameters
 
 
 class Plan:
@@ -74,10 +75,10 @@ class Plan:
 def plan_for(survey: Survey, request: Request) -> Plan:
     labels = request.labels
     named = request.by_parameter or labels is not None
-    key = survey.key(named), request.scope, labels and labels.key(), request.extras, named
+    key = survey.key(named), labels and labels.key(), request.scope, *request[2:]
     plan: Plan | None = memo.recall(key)
     if plan is None:
-        description = describe(survey, named, any_subset=request.scope is None)
+        description = describe(survey, named, request.any_subset or request.scope is None)
         check_hidden_weights(description)
         plan = Plan(description, request)
         owners = [*survey.owners(), *(ref() for ref in plan.outer_units), *filter(None, [labels])]

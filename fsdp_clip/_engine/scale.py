@@ -7,14 +7,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .. import _kernels
 from .._base import devices
 from .._base.devices import move
-from .._kernels import foreach, kernel_for
+from .._kernels import foreach
 from .._kernels.batch import Batch, Form
 from .._torch.tensors import foreach_clamp_, foreach_unscale_
 from . import partial
 from .batches import Batches
-from .gradients import Gradients
+from .shards import Shards
 from .sharing import separate
 
 EPSILON = 1e-6
@@ -39,12 +40,12 @@ def scale_(batches: Batches, scale: Tensor) -> None:
     def multiply(batch: Batch) -> None:
         if batch.device not in moved:
             moved[batch.device] = move(scale, batch.device)
-        kernel_for(batch).scale_(batch, moved[batch.device])
+        _kernels.scale_(batch, moved[batch.device])
 
     _update(batches, multiply, by_slot=scale.ndim > 0)
 
 
-def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
+def scale_groups_(gradients: Shards, scales: Tensor) -> None:
     """Multiply each group by its own scale, and leave alone what is in none."""
     groups, device = gradients.plan.slots.groups, scales.device
     index = devices.kept((scale_groups_, groups), device, lambda: devices.upload(groups, device))
@@ -62,12 +63,12 @@ def unscale_(batches: Batches, loss_scale: Tensor) -> None:
                 foreach.cut(batch.tensors) if batch.form is Form.DENSE else batch.tensors, factor
             )
         else:
-            kernel_for(batch).scale_(batch, factor)
+            _kernels.scale_(batch, factor)
 
     _update(batches, multiply, by_slot=False)
 
 
-def clamp_(gradients: Gradients, bound: float) -> None:
+def clamp_(gradients: Shards, bound: float) -> None:
     """Clamp to [-bound, bound]. Partial and sparse gradients are summed first."""
 
     def clamp(batch: Batch) -> None:

@@ -32,7 +32,8 @@ def separate(batches: list[Batch], by_slot: bool) -> tuple[list[Batch], Callable
         for tensor, slot in zip(batch.tensors, batch.slots, strict=True)
     }
     items = [item for item in given.values() if item.tensor.numel()]
-    apart, entangled = dict(enumerate(items)), {}
+    apart = dict(enumerate(items))
+    entangled: dict[int, _Item] = {}
     for cluster in _overlapping(items):
         members = [items[index] for index in cluster]
         kinds = {

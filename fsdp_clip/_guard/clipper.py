@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +20,14 @@ from .._engine.columns import Extras
 from .._engine.gradients import Gradients
 from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
 from .._engine.labels import Labels
-from .._engine.measure import Norms, check_order, measure
+from .._engine.measure import check_order, measure
 from .._engine.missed import check_list_is_current, warn_if_missed
 from .._engine.plan import Plan, Request, plan_for
 from .._engine.scale import scale_, scale_groups_
 from .._model.describe import describe
-from .._model.selection import Parameters, Selection
+from .._model.selection import Parameters, Selection, selection_of
 from .._model.survey import Survey
-from .._ranks import collectives
-from .._ranks.axis import Group, this_rank
+from .._ranks.axis import Group
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
 from .._torch.scaler import switched_off
@@ -40,7 +39,8 @@ from .explain import Explanation, LastClip, explain
 from .incidents import Incident
 from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
-from .result import ByLabel, ClipResult
+from .record import record
+from .result import ClipResult
 from .state import State
 
 _FIXED_OPTIONS = frozenset(
@@ -74,6 +74,10 @@ class GradClipper:
             incidents can name the rank behind a bad step.
         track_weights: Report the norms of the weights too.
     """
+
+    _blame: Blame | None
+    _last: tuple[ClipResult, object] | None  # with the stamp of the gradients that it left
+    _tried: tuple[object, ...]
 
     def __init__(
         self,
@@ -323,7 +327,7 @@ class GradClipper:
         norms = measure(gradients, self._order, weights, flag, replicas)
 
         decision = decide(norms, limit, self._skip_limit, self._state)
-        result, self._last = self._record(norms, decision), None
+        result, self._last = record(norms, decision, self._state, self._tracked, self._groups), None
         if self._blame:
             self._blame.close_step()
             self._blame.follow(gradients.survey)
@@ -332,9 +336,12 @@ class GradClipper:
         looks = look or listening or self._patience is not None
         streak = int(self._state.counts[-1]) if looks else None
         if streak:
-            with _updating_on_error(scaled):
+            with scaled.updating_on_error() if scaled else contextlib.nullcontext():
                 if listening:
-                    self._report(gradients, decision, result, scaled)
+                    loss_scale = scaled.loss_scale.item() if scaled else 1
+                    incident = self._incident(gradients, decision, result, loss_scale)
+                    hops = reach.hops_of(gradients)
+                    incidents.announce(incident, self._on_skip, self._incident_log, hops)
                 self._check_patience(streak, result)
 
         if self._groups:
@@ -346,71 +353,28 @@ class GradClipper:
 
     def _try_rules(self, limit: limits.Limit, device: torch.device) -> None:
         """Unscaling comes before the rules run, so a user's faulty rule has to show up sooner."""
-        state = self._state
-        for rule, own, count in (
-            (limit, state.clip_rule, len(self._groups) or 1),
-            (self._skip_limit, state.skip_rule, 1),
+        state, rules = self._state, (limit, self._skip_limit)
+        for rule, own, count in zip(
+            rules, (state.clip_rule, state.skip_rule), (len(self._groups) or 1, 1), strict=True
         ):
             if isinstance(rule, Rule) and not any(rule is tried for tried in self._tried):
-                limits.run(
-                    rule, torch.ones(count, dtype=devices.widest(device), device=device), own
-                )
-        self._tried = limit, self._skip_limit
+                norms = torch.ones(count, dtype=devices.widest(device), device=device)
+                limits.run(rule, norms, own)
+        self._tried = rules
 
-    def _record(self, norms: Norms, decision: Decision) -> ClipResult:
-        """Enter the decision in the state, and put it in the form that the caller gets."""
-        thresholds, scales, columns = decision.thresholds, decision.scales, norms.columns
-        threshold, scale = thresholds, scales
-        if len(scales) > 1:
-            scale, index = scales.min(0, keepdim=True)
-            threshold = thresholds.expand_as(scales).gather(0, index)
-        skipped, clipped = ~decision.accepted, scale[0] < 1
-        self._state.advance("max_norm", decision.clip_state, decision.accepted)
-        self._state.advance("skip_above", decision.skip_state, decision.finite)
-        counts = self._state.count(decision.accepted, skipped, clipped)
-        values = torch.cat([norms.values, scales, threshold, scale]).to(norms.dtype)
-        by_slot = values[: columns.tracked.stop]
-        return ClipResult(
-            values[0],
-            values[-2],
-            values[-1],
-            clipped,
-            skipped,
-            ByLabel(self._tracked, by_slot),
-            by_slot,
-            counts,
-            ByLabel(self._groups, values[columns.length :]) if self._groups else {},
-            values[columns.weights.start : columns.weights.stop] if columns.weights else None,
+    def _incident(
+        self, gradients: Gradients, decision: Decision, result: ClipResult, loss_scale: float
+    ) -> Incident:
+        """Every rank must call this."""
+        outsiders = gradients.survey.parameters[gradients.survey.own_count :]
+        survey, scope = (
+            Survey(self._selection, outsiders, checked=False),
+            gradients.plan.route.scope,
         )
-
-    def _report(
-        self,
-        gradients: Gradients,
-        decision: Decision,
-        result: ClipResult,
-        scaled: scaling.ScaledStep | None,
-    ) -> None:
-        hops = reach.hops_of(gradients)
-        writes = collectives.spread(this_rank(), hops, min) == this_rank()
-        scope, survey = gradients.plan.route.scope, gradients.survey
-        explanation = explain(
-            Survey(survey.selection, survey.parameters[survey.own_count :], checked=False),
-            scope,
-            self._order,
-            10,
-            None,
-            self._blame,
-        )
+        explanation = explain(survey, scope, self._order, 10, None, self._blame)
         norm, limit = result.total_norm.item(), float(decision.skip_limit)
-        loss_scale = scaled.loss_scale.item() if scaled else 1
         reason = incidents.reason_for(bool(decision.finite), norm, limit, loss_scale)
-        incident = Incident(int(self._state.counts[:2].sum()), reason, norm, limit, explanation)
-        try:
-            if self._on_skip is not None:
-                self._on_skip(incident)
-        finally:
-            if writes and self._incident_log is not None:
-                incidents.append(self._incident_log, incident)
+        return Incident(int(self._state.counts[:2].sum()), reason, norm, limit, explanation)
 
     def _check_patience(self, streak: int, result: ClipResult) -> None:
         if self._patience is not None and streak > self._patience:
@@ -440,8 +404,7 @@ class GradClipper:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This must not look at the model, which may itself be half unpickled."""
-        given = state["parameters"]
-        self._selection = given if isinstance(given, Selection) else Selection(given)
+        self._selection = selection_of(state["parameters"])
         self._order: float = state["norm_type"]
         self._process_groups: tuple[Group | None, Group | None] = state["groups"]
         self.max_consecutive_skips = state["max_consecutive_skips"]
@@ -449,8 +412,7 @@ class GradClipper:
         self._incident_log = state.get("incident_log")
         self._track_weights = bool(state.get("track_weights"))
         self._blame = Blame() if state.get("blame") else None
-        self._last: tuple[ClipResult, object] | None = None  # with the stamp of what it left
-        self._tried: tuple[object, ...] = ()
+        self._last, self._tried = None, ()
         self._use_labels(Labels.from_plain(state["labels"]) if state.get("labels") else None)
         if "state" in state:
             self.max_norm, self.skip_above = state["limits"]
@@ -462,14 +424,3 @@ class GradClipper:
 def _own_attributes() -> frozenset[str]:
     """All but those that a subclass, or a user, has added."""
     return frozenset(vars(GradClipper([], 1.0)))
-
-
-@contextlib.contextmanager
-def _updating_on_error(scaled: scaling.ScaledStep | None) -> Iterator[None]:
-    """A caller that catches the error and goes on must find the scaler ready for the next step."""
-    try:
-        yield
-    except BaseException:
-        if scaled:
-            scaled.update()
-        raise

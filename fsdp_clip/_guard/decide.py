@@ -46,6 +46,7 @@ def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: S
         accepted = accepted & (norms.values[columns.skip.start] == 0)
 
     clip_state: RuleState = {}
+    usable: Tensor | None
     if isinstance(limit, Rule):
         thresholds, clip_state = limits.run(limit, own, state.clip_rule)
         scales = torch.where(thresholds < own, thresholds / (own + limit._epsilon), 1)

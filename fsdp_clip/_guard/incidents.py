@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
 from .._base.warn import warn_once
+from .._ranks import collectives
+from .._ranks.axis import this_rank
 from .explain import Explanation
 
 _REASONS = {
@@ -41,7 +44,23 @@ def reason_for(finite: bool, norm: float, limit: float, loss_scale: float) -> st
     return "requested" if norm <= limit else "spike"
 
 
-def append(path: str | os.PathLike[str], incident: Incident) -> None:
+def announce(
+    incident: Incident,
+    on_skip: Callable[[Incident], object] | None,
+    log: str | os.PathLike[str] | None,
+    hops: list[collectives.Hop],
+) -> None:
+    """Every rank calls `on_skip`, after the last collective. The lowest one writes the log."""
+    writes = log is not None and collectives.spread(this_rank(), hops, min) == this_rank()
+    try:
+        if on_skip is not None:
+            on_skip(incident)
+    finally:
+        if log is not None and writes:
+            _append(log, incident)
+
+
+def _append(path: str | os.PathLike[str], incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}

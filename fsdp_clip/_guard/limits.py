@@ -31,10 +31,11 @@ def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
         _refuse_class(value, "max_norm")
         return norm_limit(value)
     if groups is not None and (not groups or set(value) != set(groups)):
+        lacking = [group for group in groups if group not in value]
+        unknown = [key for key in value if key not in groups]
         raise ValueError(
-            f"The keys of max_norm must be the groups of clip_by. It lacks "
-            f"{sorted(set(groups) - set(value))[:5]}, and has {sorted(set(value) - set(groups), key=str)[:5]} "
-            "too many."
+            "The keys of max_norm must be the groups of clip_by, but it lacks "
+            f"{lacking[:5]}, and {unknown[:5]} are no groups. Pass one number for each group."
         )
     return [norm_limit(value[group]) for group in groups or value]
 
@@ -72,7 +73,7 @@ def as_vector(limit: float | Tensor | list[float | Tensor], like: Tensor) -> Ten
 
     def make() -> Tensor:
         if len(limits) == 1:
-            return torch.full((1,), limits[0], dtype=dtype, device=device)
+            return torch.full((1,), float(limits[0]), dtype=dtype, device=device)
         return devices.upload(limits, device, dtype)
 
     return devices.kept((as_vector, *limits), device, make)

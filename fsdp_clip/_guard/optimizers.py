@@ -32,7 +32,7 @@ def as_list(optimizers: Optimizers) -> list[Optimizer]:
 
 def check_steppable(optimizers: Sequence[Optimizer]) -> None:
     for optimizer in optimizers:
-        kind = type(layers_of(optimizer)[-1])
+        kind: Any = type(layers_of(optimizer)[-1])
         if _needs_arguments(kind):
             raise TypeError(
                 f"{kind.__name__}.step needs an argument, such as a closure, so GradClipper.step "

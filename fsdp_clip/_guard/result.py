@@ -13,7 +13,7 @@ from .._base import devices
 
 
 class ByLabel(Mapping[str, Tensor]):
-    """0-dim tensors by label. One vector holds them, so a step pays only for those that are read."""
+    """0-dim tensors by label. One vector holds them, so a step pays only for what is read."""
 
     def __init__(self, slots: Mapping[str, int], by_slot: Tensor) -> None:
         self._slots, self._by_slot = slots, by_slot

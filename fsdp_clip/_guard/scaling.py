@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,8 @@ class _LastUpdate(NamedTuple):
     scale: Tensor  # from before the update
     tracker: Tensor
     overflow: Tensor
-    optimizers: frozenset[int]
+    optimizers: frozenset[int]  # the ids of those that have stepped
+    unscaled: frozenset[int]  # and of those that the caller had unscaled, which it has forgotten
 
 
 class _Interposed:
@@ -89,7 +91,7 @@ class _Unscale(_Interposed):
 
     def __call__(self, optimizer: Optimizer) -> None:
         excused, self.excused = self.excused == id(optimizer), None
-        if not (excused and internals.is_unscaled(self.scaler, optimizer)):
+        if not (excused and id(optimizer) in internals.unscaled_optimizers(self.scaler)):
             self.call_original(optimizer)
 
 
@@ -112,19 +114,25 @@ class ScaledStep:
         The scaler's own `unscale_` goes through DTensor dispatch and all-reduces a flag of its
         own. The norm carries the same news.
         """
-        batches = gradients.batches
-        done = [
-            each
-            for each in self.optimizers
-            if any(internals.is_unscaled(self.scaler, layer) for layer in layers_of(each))
-        ]
-        if done:
-            unscaled, params = set(map(id, parameters_in(done))), gradients.parameters
-            batches = gradients.batches_of(
-                [id(params[i]) not in unscaled for i in gradients.indices]
-            )
-        unscale_(batches, self.loss_scale)
+        earlier = self._earlier
+        before = self._held(earlier.unscaled) if earlier else set()
+        now = self._held(internals.unscaled_optimizers(self.scaler))
+        if not (before or now):
+            unscale_(gradients.batches, self.loss_scale)
+        else:
+            ids = [id(gradients.parameters[index]) for index in gradients.indices]
+            rest = [key not in before and key not in now for key in ids]
+            unscale_(gradients.batches_of(rest), self.loss_scale)
+            if earlier and now:  # the caller has divided by the updated scale
+                unscale_(
+                    gradients.batches_of([key in now for key in ids]), earlier.scale / self._scale
+                )
         self.report(torch.zeros_like(self._scale, dtype=torch.bool))  # in case the step raises
+
+    def _held(self, keys: frozenset[int]) -> set[int]:
+        """The ids of the parameters of those optimizers that the scaler knows by `keys`."""
+        chosen = (o for o in self.optimizers if not keys.isdisjoint(map(id, layers_of(o))))
+        return set(map(id, parameters_in(chosen)))
 
     def report(self, overflow: Tensor) -> None:
         """Give the scaler the verdict of all ranks in place of this rank's own."""
@@ -133,18 +141,29 @@ class ScaledStep:
         for key in layers or [self.scaler]:  # a tensor each, as `update` adds them up in place
             internals.record_unscaled(self.scaler, key, overflow.to(torch.float32))
 
+    @contextlib.contextmanager
+    def updating_on_error(self) -> Iterator[None]:
+        """A caller that catches an error and goes on must find the scaler ready for a new step."""
+        try:
+            yield
+        except BaseException:
+            self.update()
+            raise
+
     def leave_to_caller(self) -> None:
         for optimizer in filter(always_unscales, self.optimizers):
             _Unscale.on(self.scaler).excused = id(layers_of(optimizer)[-1])
 
     def update(self) -> None:
         """Update the scale. Clippers that share a backward make one update between them."""
-        done = frozenset(map(id, self._inner))
+        done, unscaled = frozenset(map(id, self._inner)), internals.unscaled_optimizers(self.scaler)
         if earlier := self._earlier:
             self._scale.copy_(earlier.scale)
             self._tracker.copy_(earlier.tracker)
             self.report(self._overflow | earlier.overflow.to(self._overflow.device))
-            done |= earlier.optimizers
-        before = _LastUpdate(self._scale.clone(), self._tracker.clone(), self._overflow, done)
+            done, unscaled = done | earlier.optimizers, unscaled | earlier.unscaled
+        before = _LastUpdate(
+            self._scale.clone(), self._tracker.clone(), self._overflow, done, unscaled
+        )
         self.scaler.update()
         _Scale.on(self.scaler).last_update = before if done else None

@@ -5,12 +5,13 @@ To add one, write a module with the functions of `Kernel`, and list it in `_KERN
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Protocol
 
 from torch import Tensor
 
-from . import cpu, foreach, general
-from .batch import Batch
+from . import cpu, foreach, general, triton
+from .batch import Batch, KernelUnavailable
 
 
 class Kernel(Protocol):
@@ -27,11 +28,23 @@ class Kernel(Protocol):
         """Multiply each tensor by `scales[slot]`, or all by a 0-dim `scales`. None overlap."""
 
 
-_KERNELS: tuple[Kernel, ...] = (cpu, foreach, general)
+_KERNELS: tuple[Kernel, ...] = (triton, cpu, foreach, general)  # the first that takes a batch
 
 
-def kernel_for(batch: Batch) -> Kernel:
-    for kernel in _KERNELS[:-1]:
+def powers(batch: Batch, order: float, out: Tensor) -> None:
+    for kernel in _KERNELS:
         if kernel.takes(batch):
-            return kernel
-    return _KERNELS[-1]
+            with suppress(KernelUnavailable):
+                return kernel.powers(batch, order, out)
+
+
+def scale_(batch: Batch, scales: Tensor) -> None:
+    for kernel in _KERNELS:
+        if kernel.takes(batch):
+            with suppress(KernelUnavailable):
+                return kernel.scale_(batch, scales)
+
+
+def check_settings() -> None:
+    """Raise for a bad FSDP_CLIP_KERNELS before the call communicates."""
+    triton.is_chosen()

@@ -31,3 +31,7 @@ class Batch(NamedTuple):
         for tensor, slot in zip(self.tensors, self.slots, strict=True):
             found.setdefault(slot, []).append(tensor)
         return found
+
+
+class KernelUnavailable(Exception):
+    """A kernel has found that it cannot run. It has changed nothing, and takes no more batches."""

@@ -32,13 +32,14 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
     fused = order in _FUSED_ORDERS
     dtype = torch.promote_types(batch.dtype, torch.float32) if fused else out.dtype
     size = _HUGE if fused and batch.form is Form.DENSE else BLOCK
-    short, long = (batch.tensors, batch.slots), ([], [])  # type: ignore[var-annotated]
+    short: tuple[list[Tensor], list[int]] = batch.tensors, batch.slots
+    long: tuple[list[Tensor], list[int]] = [], []
     if max(map(Tensor.numel, batch.tensors)) > min(size, _LONG):
         short = [], []
         for tensor, slot in zip(batch.tensors, batch.slots, strict=True):
             tensors, slots = long if tensor.numel() > _LONG else short
-            tensors += blocks(tensor, size)
-            slots += [slot] * (len(tensors) - len(slots))
+            tensors.extend(blocks(tensor, size))
+            slots.extend([slot] * (len(tensors) - len(slots)))
     found = [
         n for each, _ in (short, long) if each for n in norms(each, order, dtype, batch.foreach)
     ]

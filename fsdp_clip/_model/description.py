@@ -62,6 +62,8 @@ class Description:
                 self._place(shown, prefix + name, id(module), self.module_marks.get(module, ()))
         for index, tensor in enumerate(survey.selection.tensors):
             self._place(tensor, f"parameters[{index}]", 0, ())
+        for index, tensor in enumerate(survey.parameters[survey.own_count :]):
+            self._place(tensor, f"parameters[{index}] outside the clipper", 0, ())
 
     def _inherited_marks(self) -> dict[nn.Module, Marks]:
         """A module's marks extend to what was added inside it since, such as adapters."""

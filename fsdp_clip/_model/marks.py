@@ -59,7 +59,7 @@ def union(*many: Iterable[str]) -> Marks:
 def resolve(mark: str) -> Axis:
     """The axis of a mark, without a group if none is left."""
     for axis in filter(None, (getattr(mark, "axis", None), _latest.get(str(mark)))):
-        if (group := axis.ref and axis.ref()) is not None and is_live(group):
+        if (group := axis.ref() if axis.ref else None) is not None and is_live(group):
             return axis
     ranks = frozenset(map(int, mark.partition(":")[2].split(",")))
     everyone = world()

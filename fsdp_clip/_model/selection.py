@@ -40,6 +40,10 @@ class Selection:
                 )
 
 
+def selection_of(given: Parameters | Selection) -> Selection:
+    return given if isinstance(given, Selection) else Selection(given)
+
+
 def _module_behind(generator: Any) -> nn.Module | None:
     """The module of a fresh `module.parameters()`, which may have weights that it does not list."""
     if generator.gi_frame is None or generator.gi_code is not nn.Module.parameters.__code__:

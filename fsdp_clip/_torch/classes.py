@@ -10,14 +10,14 @@ if TYPE_CHECKING or dist.is_available():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-    from torch.distributed.tensor import DTensor, Partial
+    from torch.distributed.tensor import DTensor, Partial, Replicate
 else:
 
     class _Absent:
         """Stands in for a class that this torch lacks. Nothing is an instance of it."""
 
     AsyncCollectiveTensor = DeviceMesh = DTensor = FSDPModule = _Absent
-    FullyShardedDataParallel = Partial = ProcessGroup = Replicated = _Absent
+    FullyShardedDataParallel = Partial = ProcessGroup = Replicate = Replicated = _Absent
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -27,5 +27,6 @@ __all__ = [
     "FullyShardedDataParallel",
     "Partial",
     "ProcessGroup",
+    "Replicate",
     "Replicated",
 ]

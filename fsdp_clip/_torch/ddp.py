@@ -28,7 +28,8 @@ def group_of(unit: Any) -> ProcessGroup:
     options = _state_of(unit)._init_kwargs
     if options.get("device_mesh") is not None:
         return options["device_mesh"].get_group(0)
-    return options.get("process_group") or dist.group.WORLD
+    group: Any = options.get("process_group") or dist.group.WORLD
+    return group
 
 
 def shard_behind(tensor: Tensor) -> Tensor | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,3 +52,11 @@ def zeros_placed_like(tensor: Any) -> Tensor:
         return zeros
     place = tensor.device_mesh, tensor.placements
     return DTensor.from_local(zeros, *place, shape=tensor.shape, stride=tensor.stride())
+
+
+def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: Any) -> Tensor:
+    """An empty tensor for which `spec_of` tells this mesh and these placements, if there is one."""
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    if mesh is not None:
+        setattr(tensor, _LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
+    return tensor

@@ -45,3 +45,8 @@ def related_meshes(mesh: DeviceMesh) -> list[DeviceMesh]:
 
 def has_groups(mesh: DeviceMesh) -> bool:
     return bool(getattr(mesh, "_dim_group_names", None) or getattr(mesh, "_dim_group_infos", None))
+
+
+def store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return dist.distributed_c10d._get_default_store()

@@ -18,9 +18,10 @@ def scale_and_tracker(scaler: Any, device: torch.device) -> tuple[Tensor, Tensor
     return scaler._scale, scaler._growth_tracker
 
 
-def is_unscaled(scaler: Any, optimizer: object) -> bool:
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"] is not OptState.READY
+def unscaled_optimizers(scaler: Any) -> frozenset[int]:
+    """The ids of the optimizers that it has unscaled since its last update."""
+    states = scaler._per_optimizer_states.items()
+    return frozenset(key for key, state in states if state["stage"] is not OptState.READY)
 
 
 def record_unscaled(scaler: Any, optimizer: object, found_inf: Tensor) -> None:

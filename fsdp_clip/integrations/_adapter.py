@@ -62,7 +62,7 @@ class HostedClipper:
             "skip_above": old.skip_above,
             "max_consecutive_skips": old.max_consecutive_skips,
         }
-        options = self.options | assigned | changes | {"on_skip": self._on_skip}
+        options: dict[str, Any] = self.options | assigned | changes | {"on_skip": self._on_skip}
         self.clipper = GradClipper(model, old.max_norm, **options)
         self.is_leader, self.result, self._groups_unknown, self._state = (
             is_leader,
@@ -80,7 +80,7 @@ class HostedClipper:
         self._step, self.incident = step, None
         self.result = self.clipper.before_step(optimizers, scaler)
         finite = self.result.total_norm.nan_to_num(-math.inf, -math.inf)
-        self._largest = finite.clamp(min=self._largest)  # type: ignore[arg-type]
+        self._largest = finite.clamp(min=self._largest)
         return self.result
 
     def _on_skip(self, incident: Incident) -> None:
@@ -112,7 +112,7 @@ class HostedClipper:
             self.clipper.load_state_dict(state)
 
     def log_state(self) -> dict[str, Any]:
-        """What the next log needs. It is stored beside the clipper's state, whose keys are fixed."""
+        """What the next log needs. It is stored apart, as the clipper's keys are fixed."""
         return {"largest": float(self._largest), "last_skip_step": self._last_skip_step}
 
     def load_log_state(self, state: Mapping[str, Any]) -> None:
@@ -157,4 +157,4 @@ def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
                 param.grad = grad
             except RuntimeError:  # FSDP1 gives it another dtype or size, and does so this way too
                 param.grad = torch.empty_like(param)
-                param.grad.data = grad  # type: ignore[assignment]
+                param.grad.data = grad

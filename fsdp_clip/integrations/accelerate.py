@@ -53,7 +53,9 @@ class _Attachment:
         max_norm = options.pop("max_norm", None)
         self._follows_max_norm = max_norm is None
         self._host = HostedClipper(1.0 if max_norm is None else max_norm, options)
-        self._groups = {name: options.get(name) for name in ("pp_mesh", "process_group")}
+        self._groups: dict[str, Any] = {
+            name: options.get(name) for name in ("pp_mesh", "process_group")
+        }
         self._steps: dict[int, _Step] = {}
         self._prepared: object = None
         self._has_news = False

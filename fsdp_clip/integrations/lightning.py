@@ -20,7 +20,7 @@ _LOG_KEY = "fsdp_clip_log"
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Each package's `Trainer` takes only its own `Callback`, so ours derives from all there are."""
+    """Each package's `Trainer` takes only its own `Callback`, so ours derives from both."""
     packages, missing = [], None
     try:
         require("lightning", *_SUPPORTED)

@@ -26,7 +26,7 @@ def visit(units: list[Any], survey: Survey, checked: bool) -> None:
     for flat in map(fsdp1.flat_of, units):
         if flat is not None:
             # The optimizer sees the originals' gradients, which may since have left the flat one.
-            survey.shown += fsdp1.originals_of(flat) or (flat,)
+            survey.shown.extend(fsdp1.originals_of(flat) or (flat,))
 
 
 def check_reduced(units: list[Any]) -> None:

@@ -1,0 +1,109 @@
+"""The operators that stand for our functions in a compiled graph.
+
+Each runs a plan that was made while the graph was traced, through the same engine and kernels as
+an eager call. `tracing.py` puts them into the graph.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._base import devices
+from .._base.arguments import non_negative, norm_limit, norm_order, scalar
+from .._base.entry import entry_point
+from .._engine.plan import Plan
+from .._engine.shards import Shards
+from .._model.selection import Selection
+from .._model.survey import Survey
+from .._torch import compiler
+from . import steps
+
+
+class Recipe(NamedTuple):
+    plan: Plan
+    indices: list[int]  # the pieces that have a gradient
+    arguments: list[int]  # for each of those, its place among an operator's tensors
+    foreach: bool | None
+    device: torch.device
+    is_double: bool
+    roots: list[weakref.ref[nn.Module]]
+
+
+_recipes: dict[str, Recipe] = {}  # one for each call that has been traced
+_library: list[torch.library.Library] = []
+
+
+def register(recipe: Recipe) -> str:
+    """The name by which a graph refers to `recipe`."""
+    if not _library:
+        _library.append(_define())
+    # The compiler caches graphs across processes, so the name tells all that shapes the result.
+    handle = f"{len(_recipes)} {recipe.device} {recipe.is_double}"
+    _recipes[handle] = recipe
+    return handle
+
+
+def _shards(tensors: list[Tensor], handle: str) -> Shards:
+    recipe = _recipes[handle]
+    if roots := [root for ref in recipe.roots if (root := ref()) is not None]:
+        Survey(Selection(roots))  # raises if a wrapper has not reduced its gradients
+    own = [tensors[place] for place in recipe.arguments]
+    shards = Shards(recipe.plan, recipe.indices, own, recipe.foreach)
+    shards.device, shards.is_double = recipe.device, recipe.is_double
+    return shards
+
+
+@entry_point
+def _total_norm(
+    tensors: list[Tensor], handle: str, max_norm: Tensor, order: float, error_if_nonfinite: bool
+) -> tuple[Tensor, Tensor]:
+    norm_limit(max_norm)  # so that a bad one raises before the all-reduce
+    shards = _shards(tensors, handle)
+    norm, result = steps.total_norm(shards, norm_order(order), error_if_nonfinite)
+    wide, narrow = _results(tensors, handle)
+    return wide.fill_(norm), narrow.copy_(result)
+
+
+def _results(tensors: list[Tensor], handle: str, *_: object) -> tuple[Tensor, Tensor]:
+    recipe = _recipes[handle]
+    dtypes = devices.widest(recipe.device), torch.float64 if recipe.is_double else torch.float32
+    wide, narrow = (torch.empty((), dtype=dtype, device=recipe.device) for dtype in dtypes)
+    return wide, narrow
+
+
+@entry_point
+def _scale_(tensors: list[Tensor], handle: str, max_norm: Tensor, norm: Tensor) -> None:
+    steps.clip_(_shards(tensors, handle), norm_limit(max_norm), scalar(norm, "total_norm"))
+
+
+@entry_point
+def _clamp_(tensors: list[Tensor], handle: str, bound: Tensor) -> None:
+    steps.clamp_(_shards(tensors, handle), non_negative(bound, "clip_value"))
+
+
+def _define() -> torch.library.Library:
+    library = torch.library.Library("fsdp_clip", "FRAGMENT")
+    for schema, real, fake in (
+        (
+            "total_norm(Tensor[] tensors, str handle, Tensor max_norm, float order, bool error)"
+            " -> (Tensor, Tensor)",
+            _total_norm,
+            _results,
+        ),
+        (
+            "scale_(Tensor(a!)[] tensors, str handle, Tensor max_norm, Tensor norm) -> ()",
+            _scale_,
+            None,
+        ),
+        ("clamp_(Tensor(a!)[] tensors, str handle, Tensor bound) -> ()", _clamp_, None),
+    ):
+        name = schema.partition("(")[0]
+        library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+        library.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fsdp_clip::{name}", fake or (lambda *_: None), lib=library)
+    compiler.keep_in_order(library, "total_norm")
+    return library

@@ -1,0 +1,157 @@
+"""The functions inside `torch.compile`, without a graph break.
+
+The compiler traces everything here but `_prepare`, which it runs on the real model to make the
+plan. It guards what the trace reads, and traces again when any of that changes.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from types import GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import memo
+from .._engine.gradients import Gradients
+from .._engine.missed import warn_if_missed
+from .._engine.plan import Request, plan_for
+from .._kernels.memory import is_ordinary
+from .._model.selection import Selection
+from .._model.survey import Survey
+from .._ranks.layout import Scope
+from .._torch import compiler, dtensor
+from .._torch.classes import DTensor, FullyShardedDataParallel
+from .operators import Recipe, register
+
+
+def is_tracing(*numbers: Any) -> bool:
+    """Whether the call can go into a graph. Arguments of other types are left to the eager call."""
+    if not (torch.compiler.is_dynamo_compiling() and compiler.CAN_TRACE):
+        return False
+    return all(isinstance(number, (int, float, Tensor)) for number in numbers)
+
+
+def listed(given: Any) -> Any:
+    """`given`, such that an eager call can still read it after `trace` has."""
+    return list(given) if isinstance(given, (Iterator, GeneratorType)) else given
+
+
+def trace(
+    given: Any, foreach: bool | None, groups: tuple[Any, Any] | None, as_values: bool = False
+) -> TracedCall | None:
+    """None for a call that has to be made eagerly, which is then a graph break.
+
+    `groups` is the `pp_mesh` and the `process_group`, or None if nothing is to be measured.
+    """
+    items = [given] if isinstance(given, (Tensor, nn.Module)) else list(given)
+    roots = [item for item in items if not isinstance(item, Tensor)]
+    if not all(isinstance(root, nn.Module) for root in roots):
+        return None
+    if any(isinstance(m, FullyShardedDataParallel) for root in roots for m in root.modules()):
+        return None
+    params = [param for root in roots for param in root.parameters()]
+    params += [item for item in items if isinstance(item, Tensor)]
+    if not as_values:
+        params = list({id(param): param for param in params}.values())
+    tensors: list[Tensor] = []
+    described: list[Any] = []  # four entries for each parameter
+    with torch.no_grad():
+        for value in params if as_values else [param.grad for param in params]:
+            place: tuple[Any, Any] = None, None
+            if isinstance(value, DTensor):
+                place, value = (value.device_mesh, value.placements), value.to_local()
+            described += [None] * 4 if value is None else [value.dtype, value.device, *place]
+            if value is not None:
+                tensors.append(value)
+    # Tensors that the graph itself computes must not be handed over: that would compute them.
+    real = [] if as_values else params
+    counts = len(roots), len(described), len(items) - len(roots)
+    guards = memo.marks_version(), *compiler.groups_in_trace()
+    if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on this function
+        return None
+    handle = _prepare(
+        (foreach, groups is not None, as_values, *counts),
+        *guards,
+        *(groups or (None, None)),
+        *roots,
+        *described,
+        *real,
+    )
+    return TracedCall(handle, tensors) if handle else None
+
+
+class TracedCall:
+    def __init__(self, handle: str, tensors: list[Tensor]) -> None:
+        self.handle, self.tensors = handle, tensors
+
+    def total_norm(self, order: Any, error_if_nonfinite: bool, max_norm: Any = 1.0) -> Any:
+        arguments = self.handle, _as_tensor(max_norm), float(order), bool(error_if_nonfinite)
+        with torch.no_grad():
+            return torch.ops.fsdp_clip.total_norm(self.tensors, *arguments)
+
+    def clip_(self, max_norm: Any, norm: Any) -> None:
+        if self.tensors:
+            arguments = self.handle, _as_tensor(max_norm), _as_tensor(norm)
+            torch.ops.fsdp_clip.scale_(self.tensors, *arguments)
+
+    def clamp_(self, bound: Any) -> None:
+        if self.tensors:
+            torch.ops.fsdp_clip.clamp_(self.tensors, self.handle, _as_tensor(bound))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """A number that changes from step to step then needs no graph of its own."""
+    if not isinstance(value, Tensor):
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return (value.full_tensor() if isinstance(value, DTensor) else value).detach()
+
+
+@compiler.run_when_traced
+def _prepare(options: tuple[Any, ...], *arguments: Any) -> str:
+    """The handle of the call's recipe, or "" for a call that has to be made eagerly."""
+    try:
+        recipe = _recipe(*options, *arguments[3:])
+    except (TypeError, ValueError, RuntimeError):  # the eager call raises it again, unwrapped
+        return ""
+    return "" if recipe is None else register(recipe)
+
+
+def _recipe(*arguments: Any) -> Recipe | None:
+    foreach, measures, as_values, root_count, length, bare_count, pp_mesh, group, *rest = arguments
+    roots, described = rest[:root_count], rest[root_count : root_count + length]
+    kinds = [described[start : start + 4] for start in range(0, length, 4)]
+    values = [dtensor.stand_in(*kind) if kind[0] else None for kind in kinds]
+    params: list[Any] = values if as_values else rest[root_count + length :]
+    if as_values and roots:
+        return None
+
+    memo.refresh()
+    scope = Scope.of(pp_mesh, group) if measures else None
+    selection = Selection([*roots, *params] if bare_count else roots)
+    survey = Survey(selection, checked=False, as_values=as_values)
+    plan = plan_for(survey, Request(scope))
+    by_id = dict(zip(map(id, params), values, strict=True))
+    if survey.replaced or any(piece.in_fsdp1 for piece in plan.pieces):
+        return None
+    given = [by_id[id(survey.parameters[position])] for position in plan.positions]
+    gradients = Gradients(survey, plan, foreach, values=given)
+    places = {id(value): place for place, value in enumerate(v for v in values if v is not None)}
+    grads = () if as_values else (param.grad for param in params if param.grad is not None)
+    if len(gradients.values) > len(places) or not all(
+        is_ordinary(dtensor.local_of(g)) for g in grads
+    ):
+        return None
+    if not as_values:
+        warn_if_missed(gradients, scope is None or scope.pipelined)
+    return Recipe(
+        gradients.plan,
+        list(gradients.indices),
+        [places[id(value)] for value in gradients.values],
+        foreach,
+        gradients.device,
+        gradients.is_double,
+        [weakref.ref(root) for root in roots if survey.units],
+    )

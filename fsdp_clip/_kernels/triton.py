@@ -1,0 +1,134 @@
+"""Our own GPU kernels, which read the gradients once in a step that does not clip.
+
+They take all gradients of a dtype in one launch, through a table of pointers. See Note [The
+table] in triton_programs.py. With TRITON_INTERPRET=1 they run on CPU tensors instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base import devices
+from .._base.warn import warn_once
+from .._torch import modes
+from .batch import Batch, Form, KernelUnavailable
+
+TILE, WARPS, FOLD_TILE = 8192, 8, 1024
+# A program takes enough tiles to outweigh finding its gradient, and more where that keeps the
+# scratch, of one float64 for each program, at about 2 MiB.
+_LEAST_TILES, _MOST_PROGRAMS = 4, 2**18
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_has_failed = False
+
+
+def is_chosen() -> bool:
+    """It is not the default, because it has never been timed on a GPU."""
+    choice = os.environ.get("FSDP_CLIP_KERNELS") or "foreach"
+    if choice not in ("triton", "foreach"):
+        raise ValueError(
+            f"FSDP_CLIP_KERNELS is {choice!r}. Set it to triton or foreach, or leave it unset."
+        )
+    return choice == "triton"
+
+
+def takes(batch: Batch) -> bool:
+    if _has_failed or not is_chosen() or modes.fake_mode() is not None:
+        return False
+    home = "cpu" if _is_interpreting() else "cuda"
+    fits = batch.form is Form.DENSE and batch.dtype in _DTYPES
+    return fits and batch.foreach and batch.device.type == home
+
+
+def powers(batch: Batch, order: float, out: Tensor) -> None:
+    table, maximum = _table_of(batch), order == math.inf
+    parts = torch.empty(table.programs, dtype=torch.float64, device=batch.device)
+    with _launching(batch) as (programs, constants):
+        programs.powers[(table.programs,)](
+            table.rows, parts, table.length, table.tiles, 0 if maximum else order, **constants
+        )
+        programs.fold[(len(out),)](
+            table.rows, parts, out, table.length, table.slots, maximum, FOLD_TILE
+        )
+
+
+def scale_(batch: Batch, scales: Tensor) -> None:
+    table, stride = _table_of(batch), scales.stride(0) if scales.ndim else 0
+    with _launching(batch) as (programs, constants):
+        programs.scale[(table.programs,)](
+            table.rows, scales, stride, table.length, table.tiles, **constants
+        )
+    torch.autograd.graph.increment_version(batch.tensors)  # torch cannot see these writes
+
+
+class _Table(NamedTuple):
+    rows: Tensor
+    length: int
+    slots: int
+    tiles: int  # for each program
+    programs: int
+
+
+def _table_of(batch: Batch) -> _Table:
+    """It is kept by its contents, so it is uploaded again whenever an address has changed."""
+    tensors = batch.tensors
+    columns = (
+        tuple(batch.slots),
+        tuple(map(Tensor.data_ptr, tensors)),
+        tuple(map(Tensor.numel, tensors)),
+    )
+
+    def upload() -> _Table:
+        # By slot alone: the order of the sums must not depend on the addresses.
+        order = sorted(range(len(tensors)), key=batch.slots.__getitem__)
+        slots, addresses, lengths = ([column[i] for i in order] for column in columns)
+        tiles = max(_LEAST_TILES, -(-sum(lengths) // (TILE * _MOST_PROGRAMS)))
+        firsts = [0, *accumulate(-(-length // (TILE * tiles)) for length in lengths)]
+        by_slot = [firsts[bisect_left(slots, slot)] for slot in range(slots[-1] + 2)]
+        rows = devices.upload([*addresses, *lengths, *slots, *firsts[:-1], *by_slot], batch.device)
+        return _Table(rows, len(slots), slots[-1] + 1, tiles, firsts[-1])
+
+    return devices.kept(columns, batch.device, upload, size=len(tensors))
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+@contextlib.contextmanager
+def _launching(batch: Batch) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yields the programs and their constants. A rank that raised would leave its peers waiting."""
+    global _has_failed
+    try:
+        from . import triton_programs as programs
+
+        language = programs.tl
+        if isinstance(programs.scale, programs.triton.JITFunction) == _is_interpreting():
+            raise RuntimeError("TRITON_INTERPRET has changed since the kernels were loaded")
+        constants = {
+            "DTYPE": getattr(language, str(batch.dtype).removeprefix("torch.")),
+            "WIDE": language.float64 if batch.dtype == torch.float64 else language.float32,
+            "TILE": TILE,
+            "num_warps": WARPS,
+        }
+        on_gpu = batch.device.type == "cuda"
+        with torch.cuda.device(batch.device) if on_gpu else contextlib.nullcontext():
+            yield programs, constants
+    except Exception as error:  # compiling comes before launching, so nothing has been written
+        _has_failed = True
+        cause = f"{type(error).__name__}: {str(error).strip()[-300:]}"
+        warn_once(
+            "The Triton kernels cannot be used, so foreach operators take their place. Set "
+            f"FSDP_CLIP_KERNELS=foreach to say so on every rank. The cause was {cause}",
+            never_raise=True,
+        )
+        raise KernelUnavailable from error

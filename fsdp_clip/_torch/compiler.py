@@ -1,0 +1,35 @@
+"""torch.compile. Nothing here imports the compiler, which takes a second."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Older compilers cannot hand a module to a function that they run while tracing.
+CAN_TRACE = torch.__version__ >= "2.13"
+_HAS_GROUPS = dist.is_available()
+
+
+def run_when_traced(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def keep_in_order(library: Any, operator: str) -> None:
+    """Keep an operator that communicates, even if nothing uses its result."""
+    from torch._library.effects import EffectType
+
+    library._register_effectful_op(f"{library.ns}::{operator}", EffectType.ORDERED)
+
+
+def groups_in_trace() -> tuple[Any, int]:
+    """Reading these in a trace makes the compiler trace again when a group is made or destroyed."""
+    if not _HAS_GROUPS:
+        return None, 0
+    return dist.distributed_c10d._world.default_pg, len(dist.distributed_c10d._world.pg_map)

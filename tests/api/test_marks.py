@@ -1,0 +1,140 @@
+import copy
+import io
+import math
+
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+
+from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied, validate
+
+from ..support.harness import restart_group, run_ranks
+from ..support.layouts import mesh_of
+from ..support.oracle import error_of, near
+from ..support.watch import Watch
+
+
+def _count(parameters, **options):
+    """How many elements the unsharded model has, by the 1-norm of gradients of all ones."""
+    for param in parameters.parameters() if isinstance(parameters, nn.Module) else parameters:
+        param.grad = torch.ones_like(param)
+    return clip_grad_norm_(parameters, math.inf, 1, **options).item()
+
+
+def _reloaded(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def _surviving(device):
+    with torch.device("meta"):
+        model = nn.ModuleDict({"dense": nn.Linear(1, 1), "expert": nn.Linear(4, 2)})
+    with Watch() as watch:
+        mark_sharded(model.expert, dist.group.WORLD)
+        mark_sharded(model.expert, mesh_of(device, ep=2))  # the same ranks again
+    assert not watch.collectives
+    assert _count(model.to_empty(device=device)) == 2 + 2 * 10
+    assert _count(model.to(torch.float64)) == 22
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert _count(model) == _count(copy.deepcopy(model)) == _count(_reloaded(model)) == 22
+    model.expert.adapter = nn.Linear(3, 1, bias=False, device=device)
+    assert _count(model) == 22 + 2 * 3
+    assert _count(list(model.dense.parameters())) == 2
+    mark_sharded(model.dense, dist.group.WORLD)
+    assert _count(list(model.dense.parameters())) == 4
+
+
+def test_a_modules_marks_survive_whatever_replaces_its_parameters(ranks):
+    ranks(2, _surviving)
+
+
+def _composing(device):
+    mesh = mesh_of(device, a=2, b=2)
+    expert = nn.Linear(4, 2, device=device)
+    mark_sharded(expert, mesh["a"])
+    assert _count(expert) == 20
+    mark_sharded(expert.parameters(), mesh["b"])
+    assert _count(expert) == 40
+
+    sharded = fully_shard(nn.Linear(4, 2, device=device), mesh=mesh["a"])
+    unit = FSDP(nn.Linear(4, 2, device=device), mesh["a"].get_group(), device_id=device)
+    fresh = nn.Linear(4, 2, device=device)
+    messages = [
+        error_of(ValueError, mark_sharded, expert, dist.group.WORLD),
+        error_of(ValueError, mark_sharded, [fresh, sharded], mesh["a"]),
+        error_of(ValueError, mark_sharded, unit, mesh["a"]),
+        error_of(ValueError, mark_sharded, nn.Linear(1, 1, device="meta").weight, mesh["a"]),
+        error_of(ValueError, mark_sharded, fresh, mesh),
+        error_of(TypeError, mark_tied, fresh, None),
+    ]
+    assert (_count(expert), _count(sharded), _count(fresh)) == (40, 10, 10)  # nothing was marked
+    mark_sharded(sharded, mesh["b"])
+    assert _count(sharded.to(torch.float64)) == 20
+    mark_sharded(unit, mesh["b"])
+    assert _count(unit) == _count(list(unit.parameters())) == 20
+
+    mark_sharded(fresh, mesh["a"])
+    messages.append(error_of(ValueError, _count, fully_shard(fresh, mesh=mesh["a"])))
+    tied = nn.Linear(4, 2, device=device)
+    mark_tied(tied, mesh["a"])
+    assert _count(tied) == _count(tied, pp_mesh=mesh["a"]) == 10
+    messages.append(error_of(ValueError, _count, tied, pp_mesh=mesh["b"]))
+    return "\n".join(messages)
+
+
+def test_marks_compose_and_overlaps_raise(ranks):
+    assert_expected_inline(
+        ranks(4, _composing)[0],
+        """\
+The marked group (ranks [0, 1, 2, 3]) overlaps ranks [0, 2], over which the parameter is already sharded or tied. Mark only what DTensor and FSDP do not know of.
+The marked group (ranks [0, 2]) overlaps ranks [0, 2], over which the parameter is already sharded or tied. Mark only what DTensor and FSDP do not know of.
+The marked group (ranks [0, 2]) overlaps ranks [0, 2], over which the parameter is already sharded or tied. Mark only what DTensor and FSDP do not know of.
+A mark on a meta parameter would be lost when it is materialised. Mark its module, or mark the parameter after to_empty.
+group must be a 1-D DeviceMesh or a ProcessGroup, but this mesh has 2 axes. Select one, as in mesh["name"].
+group must be a 1-D DeviceMesh or a ProcessGroup, not NoneType.
+The marked group (ranks [0, 2]) overlaps ranks [0, 2], over which the parameter is already sharded or tied. Mark only what DTensor and FSDP do not know of.
+A parameter is tied across ranks [0, 2], which are not all in pp_mesh (ranks [0, 1]). Give mark_tied a group with one rank of each stage that holds the parameter.""",
+    )
+
+
+def _a_rank_without_experts(device):
+    experts = nn.ModuleList(nn.Linear(4, 2, device=device) for _ in range(2 * dist.get_rank()))
+    mark_sharded(experts, dist.group.WORLD)
+    model = nn.Sequential(nn.Linear(1, 1, device=device), experts)
+    assert _count(model) == 2 + 2 * 10
+    assert validate(model).ok
+
+
+def test_a_rank_whose_marked_module_is_empty_still_joins(ranks):
+    ranks(2, _a_rank_without_experts)
+
+
+def _outliving_their_group(device):
+    expert, everywhere = nn.Linear(4, 2), nn.Linear(4, 2)
+    mark_sharded(expert, dist.new_subgroups(2)[0])
+    mark_sharded(everywhere, dist.group.WORLD)
+    models = [None] * 4
+    dist.all_gather_object(models, expert)
+    restart_group("second")
+    assert _count(everywhere) == 40
+    assert _count(expert, process_group=dist.group.WORLD) == near(20)
+    foreign = models[(dist.get_rank() + 2) % 4]
+    messages = [error_of(ValueError, _count, model) for model in (expert, foreign)]
+    mark_sharded(expert, dist.group.WORLD)
+    mark_sharded(foreign, dist.new_subgroups(2)[0])
+    assert (_count(foreign), _count(expert)) == (20, 40)
+    return "\n".join(messages)
+
+
+def test_marks_whose_group_is_gone_can_be_repeated():
+    assert_expected_inline(
+        run_ranks(4, _outliving_their_group)[0],
+        """\
+Parameters are marked for ranks [0, 1], but that group no longer exists: the model was unpickled, or the process group was made again. Repeat the mark_sharded or mark_tied call, or pass process_group.
+Parameters are marked for ranks [2, 3], which is not a group of this rank: the model comes from another rank or job. Repeat the mark_sharded or mark_tied call.""",
+    )

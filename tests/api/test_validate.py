@@ -1,0 +1,146 @@
+"""Planted faults. test_layouts.py and test_route.py show that sound layouts pass."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from torch import nn
+
+import fsdp_clip
+from fsdp_clip import validate
+
+from ..support.layouts import build, mesh_of, start, wrap
+from ..support.models import Net
+from ..support.oracle import local, near, with_grad
+from ..support.watch import Watch
+
+
+def _problems(reports):
+    assert all(report == reports[0] for report in reports)
+    assert not reports[0].ok
+    return "\n".join(reports[0].problems)
+
+
+def _replica_differs(device, name):
+    job = build(name, device).backward()
+    if dist.get_rank() == dist.get_world_size() - 1:
+        local(job.model.get_parameter(PLANTED[name]).grad).neg_()  # leaves the norm as it was
+    report = validate(job.model)
+    assert report.norm == near(job.true_norm())
+    return report
+
+
+PLANTED = {
+    "ddp": "module.layers.1.up.weight",
+    "hsdp": "layers.1.up.weight",
+    "tp": "layers.1.norm.weight",
+    "fsdp1-hybrid_shard-orig": "_fsdp_wrapped_module.head.weight",
+}
+
+
+def test_replicas_that_differ(ranks):
+    found = [
+        _problems(ranks(4 if "h" in name else 2, _replica_differs, name)).partition(" Sync")[0]
+        for name in PLANTED
+    ]
+    assert_expected_inline(
+        "\n".join(found),
+        """\
+layers.1.up.weight: replicas differ between ranks 0 and 1.
+layers.1.up.weight: replicas differ between ranks 0 and 3.
+layers.1.norm.weight: replicas differ between ranks 0 and 1.
+head.weight: replicas differ between ranks 0 and 3.""",
+    )
+
+
+def _unmarked_experts(device):
+    job = start(device, Net(experts=1))
+    job.model = wrap(job.model, device, ignored_modules=[job.model.experts])
+    job.experts = 1
+    job.loss().backward()
+    report = validate(job.model)
+    fsdp_clip.mark_sharded(job.model.experts, dist.group.WORLD)
+    assert validate(job.model).ok
+    return report
+
+
+def test_experts_that_nobody_marked(ranks):
+    assert_expected_inline(
+        _problems(ranks(2, _unmarked_experts)),
+        """experts.weight: replicas differ between ranks 0 and 1. Sync its gradient before clipping or, if they are meant to differ, call mark_sharded.""",
+    )
+
+
+def _tied_but_not_summed(device):
+    job = build("pipeline-fsdp2-tied", device)
+    job.after_backward.clear()
+    return validate(job.backward().model, **job.options)
+
+
+def test_tied_weights_whose_gradients_were_not_summed(ranks):
+    assert_expected_inline(
+        _problems(ranks(4, _tied_but_not_summed)),
+        """\
+embed.weight: tied, but its gradient differs between ranks [0, 2]. All-reduce it over those stages before clipping, and call mark_tied on each of them.
+embed.weight: tied, but its gradient differs between ranks [1, 3]. All-reduce it over those stages before clipping, and call mark_tied on each of them.""",
+    )
+
+
+def _wrong_weights(device):
+    job = build("fsdp2", device).backward()
+    choose = fsdp_clip._engine.plan.route_for
+
+    def halved(*args):
+        route = choose(*args)
+        return route._replace(shares=[(0, 0.25)] * len(route.shares))
+
+    fsdp_clip._engine.plan.route_for = halved
+    report = validate(job.model)
+    assert (report.norm, report.reference_norm) == near((job.true_norm() / 2, job.true_norm()))
+    return report
+
+
+def test_the_reference_does_not_trust_the_engine(ranks):
+    assert _problems(ranks(2, _wrong_weights)).startswith("The norm is")
+
+
+def _plain_replicas(device):
+    mesh = mesh_of(device, job=2, dp=2)
+    param = with_grad(torch.full((2,), 1.0 + mesh["job"].get_local_rank(), device=device))
+    assert validate(param, process_group=mesh["dp"]).ok
+    return validate(param)
+
+
+def test_plain_tensors_are_compared_across_the_group_or_else_the_world(ranks):
+    assert _problems(ranks(4, _plain_replicas)).startswith("parameters[0]: replicas differ")
+
+
+def _unlike_numbers_of_experts(device):
+    experts = nn.ModuleList(nn.Linear(1, 1, device=device) for _ in range(1 + dist.get_rank()))
+    fsdp_clip.mark_sharded(experts, dist.group.WORLD)
+    model = nn.Sequential(experts, nn.Linear(1, 1, device=device))
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    with Watch() as watch:
+        report = validate(model, 1)
+    assert report.ok and report.reference_norm == 8
+    assert {name for name, _ in watch.collectives} == {"allreduce", "allgather_base"}
+
+
+def test_ranks_may_hold_unlike_numbers_of_experts(ranks):
+    ranks(2, _unlike_numbers_of_experts)
+
+
+def test_without_a_process_group(device):
+    param = with_grad(torch.tensor([3.0, 4.0], device=device))
+    random_state = torch.get_rng_state()
+    assert_expected_inline(str(validate(param)), """ok: norm 5, unsharded float64 norm 5""")
+    assert torch.equal(random_state, torch.get_rng_state())
+    param.grad[0] = math.nan
+    assert_expected_inline(
+        str(validate(param)),
+        """\
+FAILED: norm nan, unsharded float64 norm nan
+  parameters[0]: its gradient is not finite, seen from rank 0.""",
+    )

@@ -1,0 +1,66 @@
+"""Gradients that touch, overlap or coincide in memory."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from fsdp_clip import clip_grad_norm_, get_total_norm
+
+from ..support.oracle import assert_clipped, near, snapshot, true_norm, with_grad
+from ..support.watch import Watch
+
+
+def test_two_parameters_with_one_gradient_both_count_and_it_is_scaled_once(device):
+    a, b = (nn.Parameter(torch.zeros(1, 2, device=device)) for _ in range(2))
+    (a.view(2) + b.view(2)).backward(torch.tensor([3.0, 4.0], device=device))
+    assert a.grad.data_ptr() == b.grad.data_ptr()
+    assert get_total_norm([a.grad, a.grad]).item() == near(math.sqrt(50))
+    assert clip_grad_norm_([a, b], 1.0).item() == near(math.sqrt(50))
+    assert true_norm([a.grad, b.grad]) == near(1.0)
+
+
+def test_views_that_touch_go_as_one_tensor_and_gaps_stay_out():
+    buffer = torch.tensor([1.0, 2.0, 2.0, math.nan, 4.0, 7.0])
+    params = [with_grad(view) for view in (buffer[:1], buffer[1:3], buffer[4:5])]
+    with Watch(keep=True) as watch:
+        assert clip_grad_norm_(params, 1.0).item() == near(5.0)
+    lists = [args[0] for name, args, _ in watch.calls if name.startswith("_foreach")]
+    assert [[len(tensor) for tensor in tensors] for tensors in lists] == [
+        [4],
+        [3, 1],
+    ]  # tiny ones are read in a copy
+    assert buffer.tolist() == near([0.2, 0.4, 0.4, math.nan, 0.8, 7.0])
+
+
+def test_offsets_that_line_up_in_different_storages_are_not_merged():
+    params = [with_grad(torch.tensor([3.0, 9.0])[:1]), with_grad(torch.tensor([9.0, 4.0])[1:])]
+    assert clip_grad_norm_(params, 1.0).item() == near(5.0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_views_of_one_buffer(device, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    for _ in range(30):
+        buffer = torch.randn(48, device=device)
+        untouched, views = torch.ones(48, dtype=torch.bool), []
+        for _ in range(draw.randint(1, 6)):
+            start, length = draw.randrange(0, 36, 6), draw.choice([0, 6, 12])
+            cut = draw.choice(
+                [
+                    lambda x: x,
+                    lambda x: x.view(len(x) // 3, 3).T,
+                    lambda x: x[::2],
+                    lambda x: x.expand(2, len(x)),
+                ]
+            )
+            views.append(cut(buffer[start : start + length]))
+            untouched[cut(torch.arange(start, start + length)).flatten()] = False
+        params, original = [with_grad(view) for view in views], buffer.clone()
+        expected, before = true_norm(views), snapshot(params)
+        assert clip_grad_norm_(params, 0.5).item() == near(expected)
+        assert_clipped(before, expected, 0.5)
+        assert torch.equal(buffer[untouched], original[untouched])

@@ -1,0 +1,178 @@
+"""The private torch names that we use. A failure here means: update fsdp_clip/_torch."""
+
+import ast
+import operator
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import fsdp_clip
+from fsdp_clip._torch import ddp, dtensor, fsdp1, fully_shard, groups, modes, modules
+from fsdp_clip._torch import scaler as scaling
+from fsdp_clip._torch import tensors as operators
+
+from ..support.harness import run_ranks
+from ..support.layouts import build, mesh_of
+from ..support.oracle import with_grad
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    package = Path(fsdp_clip.__file__).parent
+    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
+    ours = {"_replace", "_rule", "_ranks"}  # of NamedTuple, and of our old pickles
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            ours.add(node.target.id)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+            ours.add(node.attr)
+    found = []
+    for path, tree in trees.items():
+        # An adapter is the one home of its framework's private names.
+        for node in ast.walk(tree) if path.parent.name not in ("_torch", "integrations") else ():
+            names = []
+            if isinstance(node, ast.Attribute) and node.attr not in ours:
+                names = [node.attr]
+            elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+            found += [f"{path.name}: {n}" for n in names if n[0] == "_" and n[:2] != "__"]
+    assert found == []
+
+
+def test_tensor_operators():
+    tensors = [torch.tensor([3.0, -4.0])]
+    assert operators.foreach_norm(tensors, 2, torch.float64)[0].dtype == torch.float64
+    operators.foreach_mul_(tensors, torch.tensor(2.0))
+    operators.foreach_clamp_(tensors, 7.0)
+    operators.foreach_unscale_(tensors, torch.tensor(0.5))
+    assert tensors[0].tolist() == [3.0, -3.5] and operators.version_of(tensors[0]) > 0
+    assert operators.stored_values(tensors[0].to_sparse()).tolist() == [3.0, -3.5]
+    assert operators.flattened([tensors[0], torch.ones(1, 1)]).tolist() == [3.0, -3.5, 1.0]
+    moments = operators.row_moments(torch.tensor([[256.0, 1.0]], dtype=torch.bfloat16))
+    assert [moment.item() for moment in moments] == [128.5, 127.5**2]
+    assert operators.is_hooked_by(
+        leaf := torch.ones(1, requires_grad=True), leaf.register_hook(print)
+    )
+    assert operators.supports_foreach(torch.device("cpu"))
+    assert not operators.supports_foreach(torch.device("meta"))
+    assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()
+
+
+def test_modes():
+    assert modes.fake_mode() is None and not modes.profiler_is_on()
+    with FakeTensorMode() as mode:
+        assert modes.fake_mode() is mode and type(torch.ones(1)) in operators.PLAIN_TYPES
+        with modes.real_tensors():
+            assert torch.ones(1).item() == 1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert modes.profiler_is_on()
+    compiling = modes.never_compiled(torch.compiler.is_dynamo_compiling)
+    assert torch.compile(lambda: compiling(), backend="eager")() is False
+
+
+def test_modules_and_wrappers():
+    layer = torch.nn.Linear(1, 1)
+    assert list(vars(layer)[modules.PARAMETERS]) == ["weight", "bias"]
+    for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
+        assert set(vars(wrapper)[modules.CHILDREN]) < modules.WRAPPER_ATTRIBUTES
+
+
+def test_grad_scaler():
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = torch.optim.SGD([with_grad(torch.ones(1))])
+    assert scaling.scale_and_tracker(scaler, torch.device("cpu")) == (4, 0)
+    assert not scaling.unscaled_optimizers(scaler)
+    scaler.unscale_(optimizer)
+    assert scaling.unscaled_optimizers(scaler) == {id(optimizer)}
+    scaling.record_unscaled(scaler, optimizer, torch.tensor(1.0))
+    with scaling.switched_off(scaler):
+        scaler.update()
+    assert scaler.get_scale() == 4
+    scaler.update()
+    assert scaler.get_scale() == 2
+
+
+def _groups_and_meshes(device):
+    epoch = groups.epoch()
+    mesh = mesh_of(device, a=2, b=2, c=1)
+    assert groups.epoch() != epoch
+    live = list(groups.registered_groups())
+    assert all(map(groups.was_registered, live)) and groups.store().add("key", 0) == 0
+    assert live.index(mesh.get_group("a")) < live.index(mesh.get_group("b"))
+    flat = mesh["a", "b"]._flatten("ab")
+    assert groups.related_meshes(mesh["a"]) == [mesh, flat] and groups.has_groups(mesh)
+
+
+def _fully_shard(device):
+    job = build("hsdp", device)
+    gain = job.model.gain
+    assert dtensor.local_of(gain).shape == gain.to_local().shape
+    assert dtensor.spec_of(gain).placements == gain.placements
+    assert dtensor.spec_of(gain).mesh is gain.device_mesh
+    (group,) = fully_shard.param_groups(job.model)
+    assert group.is_sharded and None in fully_shard.unsharded_parameters(group)
+    assert fully_shard.meshes_of(group) == [gain.device_mesh]
+    loss = job.loss()
+    pairs = fully_shard.hidden_shards(group)
+    assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)
+    unsharded = fully_shard.unsharded_parameters(group)
+    assert not fully_shard.await_reduction([group], unsharded, group.fsdp_params)
+    job.model.set_requires_gradient_sync(False)
+    loss.backward()
+    assert fully_shard.await_reduction([group], unsharded, group.fsdp_params)
+    assert not fully_shard.accumulating_parameters(group)
+    job.model.set_requires_gradient_sync(True)
+    job.loss().backward()
+    fully_shard.wait_for_reductions([group])
+    job.model.load_state_dict(job.model.to(device).state_dict())
+    job.loss().backward()
+    # We keep these from one call to the next.
+    assert all(map(operator.is_, unsharded, fully_shard.unsharded_parameters(group)))
+
+
+def _fsdp1(device):
+    job = build("fsdp1-hybrid_shard", device)
+    flat = fsdp1.flat_of(job.model)
+    assert fsdp1.is_flat(flat) and hasattr(flat, fsdp1.FLATTENED)
+    assert fsdp1.is_view_of_flat(job.model.head.weight)
+    assert fsdp1.originals_of(flat) is None and fsdp1.stand_ins(flat) == [flat]
+    assert [group.size() for group in fsdp1.groups_of(job.model)] == [2, 2]
+    last = fsdp1.members_of(flat)[-1]
+    assert (last.module, last.param_name) == (job.model.head, "bias")
+    held = [span for span in fsdp1.member_spans(flat) if span.numel_in_shard]
+    assert held[-1].offset_in_shard + held[-1].numel_in_shard + fsdp1.padding_of(flat) == len(flat)
+    assert set(vars(job.model)[modules.CHILDREN]) < modules.WRAPPER_ATTRIBUTES
+    with job.model.no_sync():
+        job.loss().backward()
+    assert fsdp1.is_unreduced(flat)
+    job.loss().backward()
+    assert not fsdp1.is_unreduced(flat) and fsdp1.is_idle(job.model) and fsdp1.is_built(job.model)
+    assert fsdp1.shard_of(flat).data_ptr() == flat.data_ptr() and fsdp1.shard_of(flat) is not flat
+
+    unit = build("fsdp1-tp", device).model.layers[0]
+    flat = fsdp1.flat_of(unit)
+    assert fsdp1.originals_of(flat)[2] is unit.up.weight
+    assert fsdp1.member_specs(flat)[2].placements[0].is_shard()
+    dist.barrier()
+
+
+def _ddp(device):
+    model = build("ddp", device).model
+    assert ddp.ddp_of(model) is model and not ddp.is_under_join(model)
+    with model.join():
+        assert ddp.is_under_join(model)
+    layer = replicate(torch.nn.Linear(1, 1))
+    assert ddp.ddp_of(layer) is None and ddp.group_of(layer) is dist.group.WORLD
+    layer(torch.ones(1)).backward()
+    assert ddp.ddp_of(layer).process_group is dist.group.WORLD
+
+
+@pytest.mark.parametrize("check", [_groups_and_meshes, _fully_shard, _fsdp1, _ddp])
+def test_distributed_internals(check):
+    run_ranks(4, check)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from .._base import memo
 from .._model.describe import describe, marked_layouts
 from .._model.description import Description
-from .._model.hidden import check_hidden_weights
 from .._model.readers import fsdp1
 from .._model.survey import Survey
 from .._ranks.layout import UNSCOPED, Layout, Scope
@@ -78,8 +77,9 @@ def plan_for(survey: Survey, request: Request) -> Plan:
     key = survey.key(named), labels and labels.key(), request.scope, *request[2:]
     plan: Plan | None = memo.recall(key)
     if plan is None:
-        description = describe(survey, named, request.any_subset or request.scope is None)
-        check_hidden_weights(description)
+        description = describe(
+            survey, named, request.any_subset or request.scope is None, complete=True
+        )
         plan = Plan(description, request)
         owners = [*survey.owners(), *(ref() for ref in plan.outer_units), *filter(None, [labels])]
         memo.store(key, plan, owners, size=len(plan.pieces) + len(owners))

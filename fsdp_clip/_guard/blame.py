@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._base import devices
 from .._engine.gradients import Gradients
+from .._kernels.foreach import at_least_float32
 from .._model.survey import Survey
 from .._ranks import collectives
 from .._ranks.axis import this_rank
@@ -152,8 +153,7 @@ class _Hooks:
             values = local_of(gradient)
             if values.layout is not torch.strided:
                 values = tensors.stored_values(values)
-            dtype = torch.promote_types(values.dtype, torch.float32)
-            self.norms.append(vector_norm(values, dtype=dtype).float())
+            self.norms.append(vector_norm(values, dtype=at_least_float32(values.dtype)).float())
             if len(self.norms) > _MOST_PENDING:
                 self.norms[:] = [self.peek()]
 

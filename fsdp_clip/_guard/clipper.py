@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -401,6 +402,13 @@ class GradClipper:
             "state": self.state_dict(),
             "attributes": {k: v for k, v in vars(self).items() if k not in _own_attributes()},
         }
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> GradClipper:
+        """The copy talks over the same groups, which cannot be copied."""
+        copies.update((id(group), group) for group in self._process_groups if group is not None)
+        twin = copies[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), copies))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This must not look at the model, which may itself be half unpickled."""

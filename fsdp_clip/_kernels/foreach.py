@@ -21,6 +21,11 @@ _FUSED_ORDERS = (1.0, 2.0, math.inf)
 _LONG, _HUGE = 2**20, 2**26
 # Before torch 2.9, the fused multiply overflows its offsets at 2^31 elements.
 _LONGEST = 2**30
+_WIDENED = {torch.complex32: torch.complex64}
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return _WIDENED.get(dtype, dtype if dtype.itemsize >= 4 else torch.float32)
 
 
 def takes(batch: Batch) -> bool:
@@ -30,7 +35,7 @@ def takes(batch: Batch) -> bool:
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     # For other orders float32 would overflow or underflow, and torch copies a tensor to widen it.
     fused = order in _FUSED_ORDERS
-    dtype = torch.promote_types(batch.dtype, torch.float32) if fused else out.dtype
+    dtype = at_least_float32(batch.dtype) if fused else out.dtype
     size = _HUGE if fused and batch.form is Form.DENSE else BLOCK
     short: tuple[list[Tensor], list[int]] = batch.tensors, batch.slots
     long: tuple[list[Tensor], list[int]] = [], []
@@ -64,7 +69,7 @@ def powers_from(found: list[Tensor], slots: Sequence[int], order: float, out: Te
 
 def scale_(batch: Batch, scales: Tensor) -> None:
     # The fused kernel wants the list's dtype. The CPU's takes float32 without rounding it.
-    wide = torch.promote_types(batch.dtype, torch.float32)
+    wide = at_least_float32(batch.dtype)
     scales = scales.to(wide if batch.device == CPU else batch.dtype)
     fused = batch.foreach and batch.form is not Form.GAPPED
     if scales.ndim == 0:

@@ -5,14 +5,22 @@ from __future__ import annotations
 from .._ranks.layout import REPLICA, Layout
 from . import marks
 from .description import Description
+from .hidden import check_hidden_weights
 from .readers import tensors
 from .strays import describe_strays
 from .survey import Survey
 
 
-def describe(survey: Survey, by_parameter: bool = False, any_subset: bool = False) -> Description:
-    """Wrappers are read first, and claim their parameters. The rest go by their own types."""
+def describe(
+    survey: Survey, by_parameter: bool = False, any_subset: bool = False, complete: bool = False
+) -> Description:
+    """Wrappers are read first, and claim their parameters. The rest go by their own types.
+
+    With `complete`, it raises if the modules have weights that the description would lack.
+    """
     description = Description(survey, by_parameter, any_subset)
+    if complete:
+        check_hidden_weights(description)
     for reader, units in survey.units:
         for unit in units:
             reader.describe(unit, description)

@@ -277,3 +277,32 @@ def test_the_call_has_a_range_in_the_profiler():
         fsdp_clip.GradClipper(three_four(), 1.0).clip_()
     names = {event.name for event in profile.events()}
     assert {"fsdp_clip::clip_grad_norm_", "fsdp_clip::GradClipper.clip_"} <= names
+
+
+def test_a_norm_beyond_the_range_of_the_result_is_not_finite():
+    param = with_grad(torch.full((4,), 3e38))
+    error_of(RuntimeError, clip_grad_norm_, param, 1.0, error_if_nonfinite=True)
+    assert fsdp_clip.GradClipper(param, 1.0).clip_().skipped and param.grad[0] == 3e38
+    assert clip_grad_norm_(param, 1.0) == math.inf and true_norm([param.grad]) == near(1.0)
+
+
+def test_autocast_does_not_reach_inside(device):
+    for call in (clip_grad_norm_, lambda *args: fsdp_clip.GradClipper(*args).clip_().total_norm):
+        params = [with_grad(torch.ones(2, dtype=torch.bfloat16, device=device)) for _ in range(2)]
+        with torch.autocast(device.type, torch.float16):
+            assert call(params, 1.0) == 2 and torch.is_autocast_enabled(device.type)
+        assert params[0].grad.tolist() == [0.5, 0.5]
+
+
+def test_gradients_in_the_wrong_place_get_a_warning():
+    aside, param = nn.Parameter(torch.ones(1)), three_four()
+    aside.main_grad = torch.ones(1)
+    with pytest.warns(UserWarning, match="main_grad"):
+        assert clip_grad_norm_([aside, param], math.inf) == 5
+    for call in (
+        lambda: clip_grads_with_norm_([param.grad], 1.0, torch.tensor(5.0)),
+        lambda: clip_grad_value_([param.grad], 1.0),
+        lambda: clip_grad_norm_([param.grad], 1.0),
+    ):
+        with pytest.warns(UserWarning, match="look like gradients themselves"):
+            call()

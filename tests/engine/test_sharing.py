@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
-from fsdp_clip import clip_grad_norm_, get_total_norm
+from fsdp_clip import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 from ..support.oracle import assert_clipped, near, snapshot, true_norm, with_grad
 from ..support.watch import Watch
@@ -64,3 +65,17 @@ def test_random_views_of_one_buffer(device, seed):
         assert clip_grad_norm_(params, 0.5).item() == near(expected)
         assert_clipped(before, expected, 0.5)
         assert torch.equal(buffer[untouched], original[untouched])
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x.as_subclass(Subclass), lambda x: TwoTensor(x, x.clone()), lambda x: x]
+)
+def test_subclasses_that_share_memory_are_scaled_once(wrap):
+    buffer = torch.ones(6)
+    params = [with_grad(wrap(buffer[:4])), with_grad(buffer[2:].as_subclass(Subclass))]
+    clip_grads_with_norm_(params, 1.0, 2.0)
+    assert buffer.tolist() == near([0.5] * 6)

@@ -4,6 +4,7 @@ import gc
 import math
 import sys
 import tracemalloc
+import warnings
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from ..support.oracle import (
     assert_clipped,
     assert_scaled,
     error_of,
+    local,
     near,
     snapshot,
     true_norm,
@@ -27,6 +29,7 @@ from ..support.oracle import (
 )
 from ..support.simulation import pose_as_accelerator
 from ..support.training import bits, poison
+from ..support.watch import Watch
 
 
 def _muon_beside_adamw(params):
@@ -267,3 +270,108 @@ def test_memory_is_flat_over_ten_thousand_steps():
         assert tracemalloc.get_traced_memory()[0] - settled < 500 * 8  # less than a pointer a step
     finally:
         tracemalloc.stop()
+
+
+def _nan_outside_the_clipper(device, name):
+    warnings.filterwarnings("ignore", "The optimizers hold")
+    job = build(name, device).backward()
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    # In the pipeline, only the last stage has parameters outside the clipper.
+    inside = job.model if "pipeline" in name and not is_last else job.model.layers
+    optimizer = SGD(job.model.parameters(), 0.1)
+    clipper = GradClipper(inside, 0.1, **job.options)
+    if is_last:
+        local(job.model.head.weight.grad).view(-1)[0] = math.nan
+    before = bits(job.model)
+    result = clipper.step(optimizer)
+    assert result.skipped and result.total_norm.isfinite() and bits(job.model) == before
+    job.backward()
+    assert not clipper.step(optimizer).skipped and bits(job.model) != before
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp1-full_shard-orig", "pipeline"])
+def test_no_optimizer_steps_on_a_nan_that_lies_outside_the_clipper(ranks, name):
+    ranks(2, _nan_outside_the_clipper, name)
+
+
+def test_what_cannot_be_stepped_is_refused_before_anything_changes():
+    param = with_grad(torch.tensor([3.0, 4.0]))
+    clipper = GradClipper(param, 1.0)
+    messages = [
+        error_of(TypeError, clipper.step, torch.optim.LBFGS([param])),
+        error_of(TypeError, clipper.step, SGD([param]), "scaler"),
+        error_of(TypeError, clipper.before_step, SGD([param]), 1024.0),
+        error_of(TypeError, clipper.clip_, skip=torch.ones(2) > 0),
+        error_of(AttributeError, setattr, clipper, "norm_type", 1),
+        error_of(TypeError, GradClipper, param, ZClip),
+        error_of(TypeError, GradClipper, param, 1.0, on_skip="print"),
+        error_of(TypeError, GradClipper, param, 1.0, incident_log=sys.stderr)[:27],
+        error_of(ValueError, GradClipper, param, 1.0, blame=True),
+        error_of(
+            ValueError, clipper.load_state_dict, clipper.state_dict() | {"skipped_steps": 0.5}
+        ),
+    ]
+    assert param.grad.tolist() == [3, 4] and clipper.state_dict()["accepted_steps"] == 0
+    assert_expected_inline("\n".join(messages), """\
+LBFGS.step needs an argument, such as a closure, so GradClipper.step cannot call it. Call clip_() inside the closure, or before_step() before the step.
+scaler must be a GradScaler or None, not str.
+scaler must be a GradScaler or None, not float.
+skip must be a bool or a 0-dim tensor, such as loss > limit, not tensor([True, True]).
+norm_type cannot be changed on a GradClipper. Build a new one, and carry the state over with state_dict() and load_state_dict().
+max_norm must be an instance of a rule. Pass ZClip().
+on_skip must be a function of an Incident, not 'print'.
+incident_log must be a path
+blame needs the wrappers, which bare tensors lack. Pass their module.
+Not a GradClipper state: 'skipped_steps' is 0.5, and not a whole number of steps. Pass what state_dict() returned, or skip loading to start afresh.""")
+
+
+def test_skip_above_and_the_patience_can_be_assigned():
+    param = with_grad(torch.tensor([3.0, 4.0]))
+    clipper = GradClipper(param, math.inf)
+    for limit, skipped in ((1e-3, True), (None, False), (5, False), (4.9, True)):
+        clipper.skip_above = limit
+        assert clipper.clip_().skipped == skipped and clipper.skip_above == limit
+    clipper.max_consecutive_skips = 1
+    assert "2 steps in a row" in error_of(RuntimeError, clipper.clip_)
+
+
+def _requested(device, name, options):
+    job = build(name, device)
+    options = job.options | ({"process_group": dist.group.WORLD} if options else {})
+    clipper, optimizer = GradClipper(job.model, 0.1, **options), SGD(job.model.parameters(), 0.1)
+    for asking in (*range(dist.get_world_size()), None):
+        before = bits(job.backward().model)
+        skip = dist.get_rank() == asking
+        with Watch() as watch:
+            result = clipper.step(
+                optimizer, skip=torch.tensor(skip, device=device) if asking else skip
+            )
+        assert result.skipped == (bits(job.model) == before) == (asking is not None)
+        assert result.total_norm.item() == near(job.true_norm())
+    return watch.summary()
+
+
+@pytest.mark.parametrize(
+    ("name", "with_group", "collectives"),
+    [
+        ("fsdp2", False, "allreduce[0, 1]"),
+        ("ddp", False, "allreduce[0, 1]"),
+        ("hsdp", False, "allreduce[0, 1], allreduce[0, 2]"),
+        ("hsdp", True, "allreduce[0, 1, 2, 3]"),
+        ("fsdp1-hybrid_shard", False, "allreduce[0, 1], allreduce[0, 2]"),
+        ("fsdp2-tp", False, "allreduce[0, 1, 2, 3]"),
+        ("pipeline-fsdp2", False, "allreduce[0, 1], allreduce[0, 2]"),
+    ],
+)
+def test_a_request_on_any_rank_skips_on_all(ranks, name, with_group, collectives):
+    assert ranks(world_size(name), _requested, name, with_group)[0] == collectives
+
+
+def _nowhere_to_send_it(device):
+    param = with_grad(torch.ones(1, device=device))
+    return error_of(ValueError, GradClipper(param, 0.5).clip_, skip=False), param.grad.item()
+
+
+def test_a_request_that_could_not_reach_the_other_ranks_is_refused(ranks):
+    assert all("Pass process_group" in text and x == 1 for text, x in ranks(2, _nowhere_to_send_it))
+    assert GradClipper(with_grad(torch.ones(1)), 0.5).clip_(skip=True).skipped  # a world of one

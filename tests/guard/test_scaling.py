@@ -1,21 +1,35 @@
-"""GradClipper.step under a loss scaler."""
+"""GradClipper.step and before_step under a loss scaler."""
 
 import itertools
 import math
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.amp import GradScaler
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import SGD, AdamW
 
 from fsdp_clip import GradClipper
 
+from ..support.harness import run_ranks
 from ..support.layouts import build
-from ..support.oracle import near, with_grad
+from ..support.models import Net, batch
+from ..support.oracle import assert_same_weights, error_of, near, with_grad
 from ..support.training import bits, poison
 from ..support.watch import Watch
+
+STEPS = 4
+OPTIMIZERS = {
+    "sgd": lambda params: SGD(params, 0.1),  # whose update shows a wrong scale; Adam's hides it
+    "fused": lambda params: AdamW(params, 0.01, eps=1e-2, fused=True),
+}
+
+
+def loss_of(net, step, overflow):
+    return net(batch(step, 0)) * (math.inf if overflow and step == 1 else 1)
 
 
 def _scaled_steps(device, name):
@@ -80,3 +94,172 @@ def test_the_scaler_is_usable_after_too_many_skips():
         clipper.step(optimizer, scaler)
     param.grad.fill_(12.0)
     assert clipper.step(optimizer, scaler).total_norm == 3
+
+
+def _plain_run(net, parts, kind, overflow):
+    """torch's own loop, with its scaler and its clip. Returns the final scale."""
+    scaler = GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    optimizers = [OPTIMIZERS[kind](part) for part in parts]
+    for step in range(STEPS):
+        net.zero_grad()
+        scaler.scale(loss_of(net, step, overflow)).backward()
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(net.parameters(), 0.3)  # a NaN spreads to all
+        assert norm > 0.3 or not norm.isfinite()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+def _wrapped(wrapper, optimizers, scaler):
+    if wrapper == "accelerate":
+        from accelerate import Accelerator
+        from accelerate.optimizer import AcceleratedOptimizer
+
+        Accelerator(cpu=True)
+        return [AcceleratedOptimizer(each, scaler=scaler) for each in optimizers]
+    if wrapper == "fabric":
+        from lightning.fabric import Fabric
+        from lightning.fabric.plugins import MixedPrecision
+
+        fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler))
+        return [fabric.setup_optimizers(each) for each in optimizers]
+    return optimizers
+
+
+def _guarded_step(clipper, optimizers, scaler, call, wrapped):
+    if call == "step":
+        return clipper.step(optimizers, scaler)
+    if call == "step without the scaler":
+        return clipper.step(optimizers)
+    result = clipper.before_step(optimizers, scaler)
+    for optimizer in optimizers:
+        optimizer.step() if wrapped else scaler.step(optimizer)
+    if not wrapped:
+        scaler.update()
+    return result
+
+
+def _run_under_lightning(net, parts, kind, scaler, train_step):
+    import lightning
+    from lightning.pytorch.plugins import MixedPrecision
+
+    class Task(lightning.LightningModule):
+        def configure_optimizers(self):
+            return [OPTIMIZERS[kind](part) for part in parts]
+
+        def training_step(self, batch, index):
+            optimizers = self.optimizers()
+            with torch.autocast("cpu", enabled=False):  # loss scaling, without its rounding
+                train_step(index, optimizers if isinstance(optimizers, list) else [optimizers])
+
+    task = Task()
+    task.net, task.automatic_optimization = net, False
+    off = {f"enable_{name}": False for name in ("checkpointing", "progress_bar", "model_summary")}
+    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, plugins=plugin, logger=False, **off
+    )
+    trainer.fit(task, list(range(STEPS)))
+    assert trainer.global_step == STEPS * len(parts)
+
+
+def _one_cell(wrapper, call, kind, count, overflow):
+    def split(net):
+        params = list(net.parameters())
+        return [params] if count == 1 else [params[:3], params[3:]]
+
+    net, twin = Net(), Net()
+    scaler = GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    clipper = GradClipper(net, 0.3)
+
+    def train_step(step, optimizers):
+        net.zero_grad()
+        scaler.scale(loss_of(net, step, overflow)).backward()
+        result = _guarded_step(clipper, optimizers, scaler, call, wrapper != "none")
+        assert result.skipped == (overflow and step == 1)
+        if wrapper == "accelerate" and (call != "before_step" or kind != "fused"):
+            assert optimizers[0].step_was_skipped == result.skipped
+
+    def train():
+        if wrapper == "lightning":
+            return _run_under_lightning(net, split(net), kind, scaler, train_step)
+        optimizers = _wrapped(wrapper, list(map(OPTIMIZERS[kind], split(net))), scaler)
+        for step in range(STEPS):
+            train_step(step, optimizers)
+
+    if call == "before_step" and count > 1 and wrapper != "none":
+        assert "Call GradClipper.step" in error_of(ValueError, train)
+    else:
+        train()
+        assert _plain_run(twin, split(twin), kind, overflow) == scaler.get_scale()
+    assert_same_weights(net, twin)
+
+
+def _matrix(_, wrapper):
+    calls = ["step", "before_step", *(["step without the scaler"] if wrapper != "none" else [])]
+    for cell in itertools.product(calls, OPTIMIZERS, (1, 2), (False, True)):
+        try:
+            _one_cell(wrapper, *cell)
+        except BaseException as error:
+            raise AssertionError(cell) from error
+
+
+@pytest.mark.parametrize("wrapper", ["none", "accelerate", "fabric", "lightning"])
+def test_the_weights_are_plain_torchs_with_every_wrapper(wrapper):
+    if wrapper != "none":
+        pytest.importorskip(wrapper.replace("fabric", "lightning"))
+    run_ranks(1, _matrix, wrapper, backend=None)
+
+
+@pytest.mark.parametrize("unscales", ["never", "both first", "each in turn"])
+@pytest.mark.parametrize("backwards", [1, 2])
+def test_two_clippers_share_a_scaler(unscales, backwards):
+    """With one backward, the second clipper's gradients carry the scale from before the update."""
+    params = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    pairs = [(GradClipper(param, 100.0), SGD([param], 1.0)) for param in params]
+    scaler, scales = GradScaler("cpu", init_scale=8.0, growth_interval=1), []
+    for overflow in (False, True, False):
+        losses = [(p * torch.tensor([3.0, 4.0])).sum() for p in params]
+        losses[0] = losses[0] * (math.inf if overflow else 1)
+        if backwards == 1:
+            scaler.scale(sum(losses)).backward()
+            for _, optimizer in pairs if unscales == "both first" else ():
+                scaler.unscale_(optimizer)
+        for loss, (clipper, optimizer) in zip(losses, pairs, strict=True):
+            if backwards == 2:
+                scaler.scale(loss).backward()
+            if unscales == "each in turn":
+                scaler.unscale_(optimizer)
+            norm = clipper.step(optimizer, scaler).total_norm
+            optimizer.zero_grad()
+        assert norm == 5
+        scales.append(scaler.get_scale())
+    assert [param.tolist() for param in params] == [[-6, -8], [-9, -12]]
+    assert scales == ([16, 8, 16] if backwards == 1 else [32, 32, 128])
+    restored = pickle.loads(pickle.dumps(scaler))
+    assert restored.scale(torch.ones(())) == scales[-1] and b"fsdp_clip" not in pickle.dumps(scaler)
+
+
+def _dropped(device):
+    job = build("fsdp1-full_shard-orig", device)
+    optimizer = AdamW(job.model.parameters(), 0.01, eps=1e-3)
+    twin_optimizer = AdamW(job.twin.parameters(), 0.01, eps=1e-3)
+    clipper = GradClipper(job.model, 0.3, skip_above=50.0)
+    for step, fault in enumerate([None, math.nan, 1e4, None]):
+        job.backward(step)
+        if fault and dist.get_rank() == 1:
+            poison(job.model, fault)
+        clipper.before_step(optimizer)
+        assert all(param.grad is None for param in job.model.parameters()) == bool(fault)
+        optimizer.step()
+        if not fault:
+            torch.nn.utils.clip_grad_norm_(job.twin.parameters(), 0.3)
+            twin_optimizer.step()
+    assert_same_weights(job.model, job.twin)
+
+
+def test_before_step_skips_by_dropping_the_gradients(ranks):
+    ranks(2, _dropped)

@@ -11,9 +11,10 @@ from torch import nn
 import fsdp_clip
 from fsdp_clip import GradClipper
 
-from ..support.layouts import build, mesh_of, shard
+from ..support.layouts import build, mesh_of, shard, world_size
 from ..support.models import Net, batch
 from ..support.oracle import ORDERS, error_of, local, near, true_norm, with_grad
+from ..support.watch import Watch
 
 
 def _layers(device, name):
@@ -144,3 +145,64 @@ head.weight                7.109   42.3%
 layers.1.down.weight       5.196   22.6%
 (12 more)                          35.1%""",
     )
+
+
+def test_explain_keeps_the_parameters_of_two_modules_apart():
+    a, b = (nn.Sequential(nn.Linear(1, 1, bias=False)) for _ in range(2))
+    a[0].weight.grad, b[0].weight.grad = torch.tensor([[3.0]]), torch.tensor([[4.0]])
+    clipper = GradClipper([a, b], math.inf, track="parameters")
+    assert clipper.explain().largest == [
+        ("parameters[1].0.weight", 4),
+        ("parameters[0].0.weight", 3),
+    ]
+    assert clipper.clip_().norms["0.weight"] == 5
+
+
+def _tied_under_two_names(device):
+    name, stages = ("embed", "head")[dist.get_rank()], dist.group.WORLD
+    model = nn.ParameterDict({name: with_grad(torch.tensor([3.0, 4.0], device=device))})
+    fsdp_clip.mark_tied(model, stages)
+    clipper = GradClipper(model, math.inf, pp_mesh=stages, track="parameters")
+    result = clipper.clip_()
+    assert [result.total_norm, result.norms["embed"], result.norms["head"]] == [5, 5, 5]
+    assert dict(clipper.explain().largest) == near({"embed": 5, "head": 5})
+
+
+def test_a_weight_tied_under_two_names_has_its_whole_norm_under_each(ranks):
+    ranks(2, _tied_under_two_names)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_explain_does_not_take_new_gradients_for_the_clipped_ones(in_place):
+    param = with_grad(torch.tensor([100.0], dtype=torch.bfloat16))
+    clipper = GradClipper(param, 1.0)
+    clipper.clip_()
+    assert clipper.explain().largest[0][1] == near(100, 1e-2)
+    new = torch.tensor([1.008], dtype=torch.bfloat16)
+    param.grad = param.grad.copy_(new) if in_place else new
+    assert clipper.explain().largest[0][1] == near(1.008, 1e-2)
+
+
+def _weights(device, name):
+    job = build(name, device).backward()
+    clipper = GradClipper(job.model, 0.1, track="layers", track_weights=True, **job.options)
+    with Watch() as plain:
+        fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)
+    if name != "ddp":
+        with torch.no_grad():
+            job.loss(1)  # after which FSDP shows the gathered weights
+    with Watch() as watch:
+        metrics = clipper.clip_().metrics()
+    assert watch.collectives == plain.collectives
+    assert metrics["weight_norm"] == near(true_norm(job.twin.parameters()))
+    heads = [param for twin in job.twins for param in twin.head.parameters()]
+    assert metrics["weight_norm/head"] == near(true_norm(heads))
+    assert metrics["grad_norm"] == near(job.true_norm())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["fsdp2-tp", "fsdp1-shard_grad_op", "fsdp1-full_shard-orig", "ddp", "pipeline-fsdp2-tied"],
+)
+def test_the_weights_norms_come_in_the_same_all_reduce(ranks, name):
+    ranks(world_size(name), _weights, name)

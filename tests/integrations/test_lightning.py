@@ -69,7 +69,7 @@ class Task(lightning.LightningModule):
         return torch.utils.data.DataLoader(samples(world)[rank::world][done:])
 
 
-def _trainer(device, strategy, callback, scaled=False, **options):
+def make_trainer(device, strategy, callback, scaled=False, **options):
     if strategy != "auto":
         act_like_torchrun(device)
     if scaled:
@@ -103,7 +103,7 @@ def _trainer(device, strategy, callback, scaled=False, **options):
 
 def _fit(device, strategy, scaled, fused):
     task = Task(fused)
-    trainer = _trainer(device, strategy, GradClipCallback(MAX_NORM, track="layers"), scaled)
+    trainer = make_trainer(device, strategy, GradClipCallback(MAX_NORM, track="layers"), scaled)
     trainer.fit(task)
     if "fsdp" in strategy:
         assert_sharded(trainer.model)
@@ -127,7 +127,7 @@ def test_fit_matches_an_unsharded_run(strategy, scaled, fused):
 def _resume(device, strategy, path):
     def fit(steps, checkpoint=None):
         task, callback = Task(), GradClipCallback(ZClip(None, warmup_steps=2, z_threshold=0.1))
-        trainer = _trainer(device, strategy, callback, max_steps=steps)
+        trainer = make_trainer(device, strategy, callback, max_steps=steps)
         if checkpoint:  # Lightning starts the data again, and counts on from where it was
             task.train_dataloader = lambda: torch.utils.data.DataLoader(
                 samples(2)[trainer.global_rank :: 2][4 * ACCUMULATION :] * 3
@@ -161,10 +161,10 @@ class Idle(Task):
 
 def _refusals(device):
     callback = GradClipCallback(1.0)
-    _trainer(device, "auto", callback).fit(Idle())
+    make_trainer(device, "auto", callback).fit(Idle())
     assert callback.state_dict()["accepted_steps"] == 0
-    both = _trainer(device, "auto", callback, gradient_clip_val=1.0)
-    manual = _trainer(device, "auto", callback)
+    both = make_trainer(device, "auto", callback, gradient_clip_val=1.0)
+    manual = make_trainer(device, "auto", callback)
     manual.accumulate_grad_batches = 1
     messages = [
         error_of(ValueError, both.fit, Task()),

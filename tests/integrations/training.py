@@ -6,9 +6,8 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from ..support.oracle import local, near
+from ..support.oracle import local, near, whole_weights
 
 STEPS, ACCUMULATION, BAD_STEP, MAX_NORM = 6, 2, 2, 0.5
 ADAMW = {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.0}
@@ -65,13 +64,7 @@ def assert_matches(model, norms, max_norm=MAX_NORM, tolerance=1e-4):
     world = dist.get_world_size() if dist.is_initialized() else 1
     expected_norms, expected_weights = unsharded_run(world, max_norm)
     assert norms == near(expected_norms[-len(norms) :], tolerance)
-    with torch.distributed.fsdp.FullyShardedDataParallel.summon_full_params(model):
-        weights = [
-            p.full_tensor() if isinstance(p, DTensor) else p.clone() for p in model.parameters()
-        ]
-    actual, expected = (
-        torch.cat([w.flatten().cpu().double() for w in ws]) for ws in (weights, expected_weights)
-    )
+    actual, expected = whole_weights(model), torch.cat([w.flatten() for w in expected_weights])
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 ORDERS = (1.0, 2.0, 3.0, 8.0, math.inf)
@@ -57,3 +58,14 @@ def error_of(kind, function, *args, **kwargs):
     with pytest.raises(kind) as caught:
         function(*args, **kwargs)
     return str(caught.value)
+
+
+def whole_weights(model):
+    """The unsharded weights, flat and in float64."""
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+        return torch.cat([widened(weight).flatten() for weight in weights])
+
+
+def assert_same_weights(model, twin, tolerance=1e-5):
+    torch.testing.assert_close(whole_weights(model), whole_weights(twin), rtol=0, atol=tolerance)

@@ -1,7 +1,11 @@
 """One rank of a large job on an accelerator, in one process that has neither."""
 
 import contextlib
+import os
+import warnings
+from importlib.util import find_spec
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -54,3 +58,23 @@ def pose_as_accelerator():
     with Watch() as watch:
         fsdp_clip.clip_grad_norm_(with_grad(torch.ones(1)), 9.0)
     assert "_foreach_mul_" in watch.computing, "the CPU's kernel would have skipped it"
+
+
+def use_kernels(path):
+    """Make this process's CPU gradients take one of the three paths."""
+    if path == "foreach":
+        pose_as_accelerator()
+    elif path == "triton":
+        os.environ.update(FSDP_CLIP_KERNELS="triton", TRITON_INTERPRET="1")
+        warnings.filterwarnings("error", "The Triton kernels")
+        warnings.filterwarnings("ignore", category=RuntimeWarning)  # numpy's, about inf and NaN
+        with Watch() as watch:
+            fsdp_clip.clip_grad_norm_(with_grad(torch.ones(1)), 0.5)
+        assert not any("foreach" in name for name in watch.computing), "it fell back to foreach"
+
+
+KERNEL_PATHS = [
+    "cpu",
+    "foreach",
+    pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="no Triton")),
+]

@@ -56,9 +56,8 @@ def test_tensor_operators():
     assert operators.flattened([tensors[0], torch.ones(1, 1)]).tolist() == [3.0, -3.5, 1.0]
     moments = operators.row_moments(torch.tensor([[256.0, 1.0]], dtype=torch.bfloat16))
     assert [moment.item() for moment in moments] == [128.5, 127.5**2]
-    assert operators.is_hooked_by(
-        leaf := torch.ones(1, requires_grad=True), leaf.register_hook(print)
-    )
+    leaf = torch.ones(1, requires_grad=True)
+    assert operators.is_hooked_by(leaf, leaf.register_hook(print))
     assert operators.supports_foreach(torch.device("cpu"))
     assert not operators.supports_foreach(torch.device("meta"))
     assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()

@@ -1,0 +1,168 @@
+"""What users stored with an earlier release still opens. tests/data/release_1 tells its making."""
+
+import copy
+import math
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import fsdp_clip
+from fsdp_clip import AdaGC, GradClipper, Sigmas, ZClip
+
+from .rules.test_zclip import transcription
+from .support.harness import run_ranks
+from .support.models import Net, batch
+from .support.oracle import error_of, near
+from .support.training import bits
+
+FOLDER = Path(__file__).parent / "data/release_1"
+NINE_KEYS = set(torch.load(FOLDER.parent / "state_format_1.pt"))
+*_, THRESHOLD_AFTER_9 = transcription([1, 2, 4, 30, 9], None, warmup_steps=3)
+
+
+def stored(name):
+    return pickle.loads(pickle.loads((FOLDER / "objects.pkl").read_bytes())[name])
+
+
+def fill(params, norm):
+    for param in params:
+        param.grad = torch.full_like(param, norm / 2)
+
+
+def test_the_value_classes():
+    assert stored("zclip") == ZClip(2.0, 0.9, 3.0, 7)
+    result, explanation, report = map(stored, ("result", "explanation", "report"))
+    assert result.norms["1"].item() == near(math.sqrt(8)) and result.scales == {}
+    assert (
+        result.metrics()["grad_norm/0"] == near(math.sqrt(8)) and result.metrics()["clip/rate"] == 1
+    )
+    assert explanation.largest[0] == ("0.bias", near(2.0)) and "before it was" in str(explanation)
+    assert (explanation.origin, explanation.suspect_ranks) == (None, [])
+    assert report.ok and str(report).startswith("ok: norm")
+    assert repr(result) and repr(explanation)
+
+
+@pytest.mark.parametrize("name", ["clipper", "used clipper"])
+def test_a_pickled_clipper_goes_on(name):
+    net, clipper = stored(name)
+    assert type(clipper) is GradClipper and set(clipper.state_dict()) == NINE_KEYS
+    fill(net.parameters(), 9)
+    metrics = clipper.clip_().metrics()
+    assert metrics["clip/threshold"] == near(THRESHOLD_AFTER_9)
+    assert (metrics["grad_norm/0"], metrics["clip/skips"]) == near((9 / math.sqrt(2), 1))
+    fill(net.parameters(), 60)
+    assert clipper.clip_().skipped == (name == "clipper")  # which has skip_above=50
+
+
+def test_a_pickled_clipper_of_a_list_keeps_its_options():
+    params, clipper = stored("list clipper")
+    fill(params, 4)
+    assert clipper.clip_().metrics()["clip/scale"] == near(3 / 8)
+    fill(params, math.nan)
+    assert clipper.step(torch.optim.SGD(params)).skipped and all(p.isfinite() for p in params)
+    assert "2 steps in a row" in error_of(RuntimeError, clipper.clip_)
+
+
+def _fit_with_stored_callback(device):
+    from .integrations.test_lightning import Task, make_trainer
+
+    callback, task = stored("callback"), Task()
+    assert callback.state_dict()["norm_count"] == 4
+    make_trainer(device, "auto", callback, max_steps=2).fit(task)
+    assert task.logged[-1]["grad_norm/model.head"] > 0 and callback.clipper.skip_above == 50
+    assert callback.state_dict()["norm_count"] == 6
+
+
+def test_a_pickled_lightning_callback():
+    pytest.importorskip("lightning")
+    run_ranks(1, _fit_with_stored_callback)
+
+
+def _load_checkpoint(_):
+    net = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    clippers = {
+        "fixed": GradClipper(net, 3.0),
+        "zclip": GradClipper(net, ZClip(None, 0.97, 2.5, 3)),
+    }
+    dcp.load(clippers, checkpoint_id=FOLDER / "checkpoint")
+    assert clippers["fixed"].state_dict()["clipped_steps"] == 2
+    clippers["zclip"].skip_above = Sigmas()  # a rule is assigned after the load
+    fill(net.parameters(), 9)
+    assert clippers["zclip"].clip_().threshold.item() == near(THRESHOLD_AFTER_9)
+
+
+def test_a_distributed_checkpoint_at_another_world_size():
+    run_ranks(3, _load_checkpoint)
+
+
+def _marked_model(_):
+    model = torch.load(FOLDER / "marked_model.pt", weights_only=False)
+    fill(model.parameters(), 2)
+    assert fsdp_clip.clip_grad_norm_(model, math.inf, 1) == 2 * 2 + 2
+    assert fsdp_clip.clip_grad_norm_(model[1], math.inf, 1, pp_mesh=dist.group.WORLD) == 1 + 2
+    fsdp_clip.mark_sharded(model[0], dist.group.WORLD)
+    assert b"fsdp_clip." not in (data := pickle.dumps(model))
+    assert pickle.loads(data)[0]._fsdp_clip_marks == ("sharded:0,1",)
+
+
+def test_a_pickled_model_keeps_its_marks():
+    run_ranks(2, _marked_model)
+
+
+def test_new_pickles_name_only_public_paths():
+    net = Net()
+    incidents = []
+    clipper = GradClipper(
+        net, AdaGC(), track="layers", skip_above=Sigmas(), on_skip=incidents.append
+    )
+    net(batch(0, 0)).backward()
+    things = [
+        clipper,
+        clipper.clip_(skip=True),
+        clipper.explain(),
+        fsdp_clip.validate(net),
+        ZClip(),
+    ]
+    data = pickle.dumps([*things, *incidents])
+    named = {argument for _, argument, _ in pickletools.genops(data) if isinstance(argument, str)}
+    assert {name for name in named if name.startswith("fsdp_clip")} == {"fsdp_clip"}
+    assert pickle.loads(data)[1].metrics() == things[1].metrics()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_used_clipper_is_the_same_clipper(duplicate):
+    def step(net, clipper, index, poisoned=False):
+        net.zero_grad()
+        (net(batch(index, 0)) * (math.nan if poisoned else 1)).backward()
+        return repr(clipper.step(torch.optim.SGD(net.parameters(), 0.1)).metrics()), bits(net)
+
+    net = Net()
+    net.clipper = GradClipper(net, ZClip(warmup_steps=2), clip_by="layers", skip_above=Sigmas())
+    for index in range(3):
+        step(net, net.clipper, index)
+    twin, before = duplicate(net), bits(net)
+    assert step(twin, twin.clipper, 3, poisoned=True)[1] == before
+    assert twin.clipper.explain().nonfinite == [*sorted(dict(twin.named_parameters()))]
+    step(net, net.clipper, 3, poisoned=True)
+    assert step(twin, twin.clipper, 4) == step(net, net.clipper, 4)
+
+
+def _copied_with_its_marks(device):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    fsdp_clip.mark_sharded(model[0], dist.group.WORLD)
+    clipper = GradClipper(model, math.inf, 1, track="layers", process_group=dist.group.WORLD)
+    fill(model.parameters(), 2)
+    assert clipper.clip_().total_norm == 6
+    model, clipper = copy.deepcopy((model, clipper))
+    fill(model.parameters(), 4)
+    assert clipper.clip_().total_norm == 12 and clipper.explain(1).largest == [("0.bias", 4)]
+
+
+def test_a_deep_copy_keeps_the_marks_and_shares_the_groups():
+    run_ranks(2, _copied_with_its_marks)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.integrations.training")
 
 from .support.harness import GPUS, run_ranks  # noqa: E402
 

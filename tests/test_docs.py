@@ -101,11 +101,11 @@ def checkpoint(device, folder):
 
 @contextlib.contextmanager
 def transformers(device, folder):
-    from .integrations.test_transformers import logged, make_trainer
+    from .integrations.test_transformers import make_trainer
 
     trainer = make_trainer(device, folder, version=2)
     yield {"trainer": trainer}
-    training.assert_matches(trainer.model_wrapped, logged(trainer, "grad_norm"))
+    training.assert_matches(trainer.model_wrapped, training.logged(trainer, "grad_norm"))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from .integrations.training import save_a_tiny_model
 from .support.harness import GPUS, ROOT, run_ranks, torchrun
 from .support.oracle import near
 
@@ -67,22 +68,10 @@ def test_spikes_skips_the_corrupted_batches_and_plots(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def _save_a_tiny_model(folder):
-    import tokenizers
-    import transformers
-
-    vocabulary = {word: index for index, word in enumerate(["one", "two", "three", "four", "?"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=2, n_head=2, n_positions=16)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-
-
 @pytest.mark.parametrize("lora", [(), ("--lora", 2)])
 def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
     pytest.importorskip("peft")
-    _save_a_tiny_model(tmp_path / "model")
+    save_a_tiny_model(tmp_path / "model")
     (tmp_path / "text.txt").write_text("one two three four two " * 20)
 
     def finetune(folder, steps):

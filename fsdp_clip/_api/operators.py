@@ -19,7 +19,6 @@ from .._engine.plan import Plan
 from .._engine.shards import Shards
 from .._model.selection import Selection
 from .._model.survey import Survey
-from .._torch import compiler
 from . import steps
 
 
@@ -32,6 +31,10 @@ class Recipe(NamedTuple):
     is_double: bool
     roots: list[weakref.ref[nn.Module]]
 
+
+# The operator that communicates claims to write to this. The compiler then keeps such calls in
+# their order, and keeps one whose result is unused, for which the other ranks would wait.
+TURN = torch.zeros((), device=devices.CPU)
 
 _recipes: dict[str, Recipe] = {}  # one for each call that has been traced
 _library: list[torch.library.Library] = []
@@ -59,7 +62,12 @@ def _shards(tensors: list[Tensor], handle: str) -> Shards:
 
 @entry_point
 def _total_norm(
-    tensors: list[Tensor], handle: str, max_norm: Tensor, order: float, error_if_nonfinite: bool
+    tensors: list[Tensor],
+    handle: str,
+    max_norm: Tensor,
+    order: float,
+    error_if_nonfinite: bool,
+    turn: Tensor,
 ) -> tuple[Tensor, Tensor]:
     norm_limit(max_norm)  # so that a bad one raises before the all-reduce
     shards = _shards(tensors, handle)
@@ -89,8 +97,8 @@ def _define() -> torch.library.Library:
     library = torch.library.Library("fsdp_clip", "FRAGMENT")
     for schema, real, fake in (
         (
-            "total_norm(Tensor[] tensors, str handle, Tensor max_norm, float order, bool error)"
-            " -> (Tensor, Tensor)",
+            "total_norm(Tensor[] tensors, str handle, Tensor max_norm, float order, bool error, "
+            "Tensor(a!) turn) -> (Tensor, Tensor)",
             _total_norm,
             _results,
         ),
@@ -105,5 +113,4 @@ def _define() -> torch.library.Library:
         library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
         library.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fsdp_clip::{name}", fake or (lambda *_: None), lib=library)
-    compiler.keep_in_order(library, "total_norm")
     return library

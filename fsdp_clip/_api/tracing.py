@@ -24,7 +24,7 @@ from .._model.survey import Survey
 from .._ranks.layout import Scope
 from .._torch import compiler, dtensor
 from .._torch.classes import DTensor, FullyShardedDataParallel
-from .operators import Recipe, register
+from .operators import TURN, Recipe, register
 
 
 def is_tracing(*numbers: Any) -> bool:
@@ -90,7 +90,7 @@ class TracedCall:
     def total_norm(self, order: Any, error_if_nonfinite: bool, max_norm: Any = 1.0) -> Any:
         arguments = self.handle, _as_tensor(max_norm), float(order), bool(error_if_nonfinite)
         with torch.no_grad():
-            return torch.ops.fsdp_clip.total_norm(self.tensors, *arguments)
+            return torch.ops.fsdp_clip.total_norm(self.tensors, *arguments, TURN)
 
     def clip_(self, max_norm: Any, norm: Any) -> None:
         if self.tensors:
@@ -113,7 +113,7 @@ def _as_tensor(value: Any) -> Tensor:
 def _prepare(options: tuple[Any, ...], *arguments: Any) -> str:
     """The handle of the call's recipe, or "" for a call that has to be made eagerly."""
     try:
-        recipe = _recipe(*options, *arguments[3:])
+        recipe = _recipe(*options, *map(compiler.real_object, arguments[3:]))
     except (TypeError, ValueError, RuntimeError):  # the eager call raises it again, unwrapped
         return ""
     return "" if recipe is None else register(recipe)

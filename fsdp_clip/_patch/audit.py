@@ -31,7 +31,9 @@ class _Truth(NamedTuple):
     norm: float
     problems: list[str]  # what `validate` found
     hops: list[collectives.Hop]
-    cause: str  # the likeliest one, should the other clipper turn out wrong
+    # The likeliest causes, should the other clipper turn out wrong.
+    layout_cause: str | None
+    arithmetic_cause: str
 
 
 class _Unknown(Exception):
@@ -67,10 +69,11 @@ class Audit:
         except Exception as error:
             # No collective here: the error may be this rank's alone.
             first_line = str(error).strip().partition("\n")[0][:200]
+            cause = truth.layout_cause or "not the model's layout. The error above tells more."
             self._say(
                 "wrong",
                 f"{call.name} is about to raise, though the true norm is {truth.norm:.6g}.",
-                [f"Error: {first_line}", f"Likely cause: {truth.cause}", f"Cure: {_CURE}"],
+                [f"Error: {first_line}", f"Likely cause: {cause}", f"Cure: {_CURE}"],
             )
             raise
         self._judge(call, truth, _norms_by_rank(result, truth.hops))
@@ -86,7 +89,8 @@ class Audit:
         head = f"{theirs} The true norm is {truth.norm:.6g}."
         covered = f"Covered: {Axis(frozenset(norms), None)} of {size}."
         if error(worst) > TOLERANCE:
-            self._say("wrong", head, [f"Likely cause: {truth.cause}", f"Cure: {_CURE}", covered])
+            cause = truth.layout_cause or truth.arithmetic_cause
+            self._say("wrong", head, [f"Likely cause: {cause}", f"Cure: {_CURE}", covered])
         elif truth.problems:
             cure = "Cure: see fsdp_clip.validate(model), which gives all that it found."
             self._say("unsure", head, [f"Cause: {truth.problems[0]}", cure, covered])
@@ -129,7 +133,8 @@ def _find_truth(call: Call) -> _Truth | None:
     if not 0 < norm < math.inf:
         return None
     problems = examine(gradients, order, hops).problems
-    return _Truth(norm / call.loss_scale, problems, hops, _likely_cause(gradients))
+    causes = _layout_cause(gradients), _arithmetic_cause(gradients)
+    return _Truth(norm / call.loss_scale, problems, hops, *causes)
 
 
 @entry_point
@@ -138,8 +143,8 @@ def _norms_by_rank(result: Tensor, hops: list[collectives.Hop]) -> dict[int, flo
     return dict(collectives.spread_set([(this_rank(), float(whole))], hops))
 
 
-def _likely_cause(gradients: Gradients) -> str:
-    plan, dtypes = gradients.plan, {dtype for _, dtype in gradients.batches.kinds}
+def _layout_cause(gradients: Gradients) -> str | None:
+    plan = gradients.plan
     layouts = [plan.layouts[index] for index in set(plan.gradient_layouts)]
     meshes = {spec and id(spec.mesh) for spec in gradients.survey.specs}
     if any(piece.in_fsdp1 for piece in plan.pieces):
@@ -152,6 +157,10 @@ def _likely_cause(gradients: Gradients) -> str:
         return "the gradients lie on different meshes, or only some are DTensors."
     if any(layout.marked or layout.partial for layout in layouts):
         return "some gradients are split or summed over ranks in a way that it does not follow."
-    if dtypes & {torch.float16, torch.bfloat16}:
+    return None
+
+
+def _arithmetic_cause(gradients: Gradients) -> str:
+    if any(dtype in (torch.float16, torch.bfloat16) for _, dtype in gradients.batches.kinds):
         return "it adds up in 16 bits, where the sum overflows or loses its precision."
     return "it adds up in float32, which loses precision or overflows on large tensors."

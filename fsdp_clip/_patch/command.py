@@ -53,39 +53,44 @@ def main(arguments: list[str]) -> None:
     applied = patch(audit=audit)
     try:
         _run(arguments)
-    except (SystemExit, KeyboardInterrupt):
-        raise
     except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            raise
         applied._has_seen_a_clip = True  # it may just not have got that far
+        if isinstance(error, (SystemExit, KeyboardInterrupt)):
+            raise
         traceback = _from_the_script(error.__traceback__)
-        if traceback is None and isinstance(error, ImportError):
-            raise SystemExit(f"{sys.executable}: {error}") from None
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         raise SystemExit(1) from None
 
 
 def _run(arguments: list[str]) -> None:
+    # runpy's public functions would take __main__ away before the script's threads and exit
+    # handlers are done with it. This private one is what the interpreter itself calls.
+    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
     if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        sys.argv = ["-m", *arguments[2:]]
+        run_as_main(arguments[1])
         return
     sys.argv, path = arguments, os.path.abspath(arguments[0])
-    if not getattr(sys.flags, "safe_path", False):
+    extends_path = not getattr(sys.flags, "safe_path", False)
+    if extends_path:
         del sys.path[0]  # the working directory, which our own -m has put there
     if pkgutil.get_importer(path) is not None:  # a folder or an archive with a __main__.py
-        runpy.run_path(arguments[0], run_name="__main__")
+        sys.path.insert(0, path)
+        run_as_main("__main__", alter_argv=False)
         return
-    if not getattr(sys.flags, "safe_path", False):
+    if extends_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    # Unlike runpy, this leaves the script as __main__ for its threads and exit handlers too.
-    module = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _from_the_script(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while traceback and traceback.tb_frame.f_globals is globals():
         traceback = traceback.tb_next
     return traceback
 

@@ -21,11 +21,9 @@ def run_when_traced(function: _F) -> _F:
     return function
 
 
-def keep_in_order(library: Any, operator: str) -> None:
-    """Keep an operator that communicates, even if nothing uses its result."""
-    from torch._library.effects import EffectType
-
-    library._register_effectful_op(f"{library.ns}::{operator}", EffectType.ORDERED)
+def real_object(argument: Any) -> Any:
+    """Such a function is handed groups and meshes in a wrapper."""
+    return argument.real_obj if type(argument).__name__ == "FakeScriptObject" else argument
 
 
 def groups_in_trace() -> tuple[Any, int]:

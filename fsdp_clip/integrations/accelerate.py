@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_clip
 from fsdp_clip import GradClipper
@@ -47,6 +49,15 @@ def attach(accelerator: Any, **options: Any) -> _Attachment:
     return _Attachment(accelerator, options)
 
 
+def _wrapped(models: list[nn.Module]) -> list[nn.Module]:
+    """Accelerate does not keep the DDP wrappers that it makes, and only they name the replicas."""
+    wrappers = (
+        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+    )
+    by_module = {id(getattr(wrapper, "module", None)): wrapper for wrapper in wrappers}
+    return [by_module.get(id(model), model) for model in models]
+
+
 class _Attachment:
     def __init__(self, accelerator: Any, options: dict[str, Any]) -> None:
         self._accelerator = accelerator
@@ -78,7 +89,7 @@ class _Attachment:
             return
         inside = {id(param) for model in models for param in model.parameters()}
         loose = [param for key, param in held_by(optimizers).items() if key not in inside]
-        self._models = [*models, nn.ModuleDict({"unprepared": nn.ParameterList(loose)})]
+        self._models = [*_wrapped(models), nn.ModuleDict({"unprepared": nn.ParameterList(loose)})]
         self._host.bind(self._models, self._accelerator.is_main_process, norm_type=norm_type)
         self._steps = {id(each): self._steps.get(id(each)) or _Step(each) for each in optimizers}
         self._prepared = prepared

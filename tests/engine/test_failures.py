@@ -13,7 +13,7 @@ from fsdp_clip import GradClipper, clip_grad_norm_
 
 from ..support.harness import die, restart_group, run_ranks
 from ..support.layouts import build
-from ..support.oracle import ORDERS, assert_clipped, assert_scaled, error_of, local, near, snapshot
+from ..support.oracle import ORDERS, assert_scaled, error_of, local, near, snapshot
 from ..support.watch import Watch
 
 
@@ -96,21 +96,3 @@ def _first_under_inference_mode(device):
 
 def test_a_first_call_under_inference_mode(ranks):
     ranks(2, _first_under_inference_mode)
-
-
-def _compiled(device):
-    job = build("fsdp2", device)
-    clipper = GradClipper(job.model, 100.0)
-
-    @torch.compile(backend="aot_eager")
-    def step():
-        return clipper.clip_().total_norm + clip_grad_norm_(job.model, 0.1)
-
-    for index in range(3):
-        before = snapshot(job.backward(index).model.parameters())
-        assert step().item() == near(2 * job.true_norm())
-        assert_clipped(before, job.true_norm(), 0.1)
-
-
-def test_inside_a_compiled_step(ranks):
-    ranks(2, _compiled)

@@ -312,7 +312,9 @@ def test_what_cannot_be_stepped_is_refused_before_anything_changes():
         ),
     ]
     assert param.grad.tolist() == [3, 4] and clipper.state_dict()["accepted_steps"] == 0
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 LBFGS.step needs an argument, such as a closure, so GradClipper.step cannot call it. Call clip_() inside the closure, or before_step() before the step.
 scaler must be a GradScaler or None, not str.
 scaler must be a GradScaler or None, not float.
@@ -322,7 +324,8 @@ max_norm must be an instance of a rule. Pass ZClip().
 on_skip must be a function of an Incident, not 'print'.
 incident_log must be a path
 blame needs the wrappers, which bare tensors lack. Pass their module.
-Not a GradClipper state: 'skipped_steps' is 0.5, and not a whole number of steps. Pass what state_dict() returned, or skip loading to start afresh.""")
+Not a GradClipper state: 'skipped_steps' is 0.5, and not a whole number of steps. Pass what state_dict() returned, or skip loading to start afresh.""",
+    )
 
 
 def test_skip_above_and_the_patience_can_be_assigned():

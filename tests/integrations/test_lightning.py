@@ -1,4 +1,6 @@
+import json
 import math
+import sys
 
 import pytest
 import torch
@@ -13,16 +15,17 @@ lightning = pytest.importorskip("lightning")
 from lightning.pytorch.plugins import FSDPPrecision, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
-from fsdp_clip import ZClip
+from fsdp_clip import GradClipper, ZClip
 from fsdp_clip.integrations.lightning import GradClipCallback
 
-from ..support.harness import run_ranks
-from ..support.oracle import error_of
+from ..support.harness import run_command, run_ranks
+from ..support.oracle import assert_same_weights, error_of, near
 from ..support.training import bits
 from .training import (
     ACCUMULATION,
     ADAMW,
     BAD_STEP,
+    GROUP_LIMITS,
     MAX_NORM,
     STEPS,
     Regression,
@@ -31,6 +34,7 @@ from .training import (
     assert_matches,
     assert_sharded,
     samples,
+    warnings_logged,
 )
 
 
@@ -90,14 +94,13 @@ def make_trainer(device, strategy, callback, scaled=False, **options):
         accelerator="cpu",
         devices=1 if strategy == "auto" else 2,
         strategy=strategies[strategy](),
-        callbacks=[callback],
-        accumulate_grad_batches=ACCUMULATION,
+        callbacks=[callback] if callback else [],
         use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"max_steps": STEPS} | options,
+        **{"max_steps": STEPS, "accumulate_grad_batches": ACCUMULATION} | options,
     )
 
 
@@ -122,6 +125,128 @@ def _fit(device, strategy, scaled, fused):
 )
 def test_fit_matches_an_unsharded_run(strategy, scaled, fused):
     run_ranks(1 if strategy == "auto" else 2, _fit, strategy, scaled, fused)
+
+
+def _groups_and_incidents(device, strategy, log):
+    options = {"clip_by": lambda name: name.split(".")[1], "incident_log": log, "blame": True}
+    task, callback = Task(), GradClipCallback(GROUP_LIMITS, **options)
+    trainer = make_trainer(device, strategy, callback, log_every_n_steps=STEPS)
+    with warnings_logged() as reports:
+        trainer.fit(task)
+    norms = [entry["grad_norm"] for entry in task.logged]
+    assert_matches(trainer.model, norms, GROUP_LIMITS)
+    assert len(reports) == trainer.is_global_zero
+    assert task.logged[-1]["grad_norm_max"] == max(n for n in norms if not math.isnan(n))
+    assert task.logged[-1]["clip/last_skip_step"] == BAD_STEP + 1
+    assert callback.clipper.state_dict()["skipped_steps"] == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp2"])
+def test_groups_and_incidents(tmp_path, strategy):
+    run_ranks(2, _groups_and_incidents, strategy, tmp_path / "log")
+    line = json.loads((tmp_path / "log").read_text())
+    assert (line["step"], line["suspect_ranks"]) == (BAD_STEP + 1, [1])
+    assert line["origin"] == "model.head.bias"
+
+
+class Sound(Task):
+    """Its data has no NaN."""
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(samples(2)[:8] * 3)
+
+
+class HeadOnly(Sound):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.model.head.parameters(), lr=0.5)
+
+
+def _head_only(device, strategy):
+    ours, theirs = HeadOnly(), HeadOnly()
+    make_trainer(device, strategy, GradClipCallback(0.1)).fit(ours)
+    make_trainer(device, "auto", None, gradient_clip_val=0.1).fit(theirs)
+    assert_same_weights(ours, theirs)
+    assert ours.logged[-1]["clip/rate"] == 1
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp2"])
+def test_only_what_the_optimizer_holds_is_measured(strategy):
+    run_ranks(1 if strategy == "auto" else 2, _head_only, strategy)
+
+
+class SometimesIdle(Sound):
+    def training_step(self, batch, index):
+        return None if index in (3, 4) else super().training_step(batch, index)
+
+
+def _idle_batches(device, scaled, fused):
+    ours, theirs = SometimesIdle(fused), SometimesIdle()
+    make_trainer(device, "auto", GradClipCallback(0.1), scaled).fit(ours)
+    make_trainer(device, "auto", None, scaled, gradient_clip_val=0.1).fit(theirs)
+    assert_same_weights(ours, theirs)
+    assert all(entry["grad_norm"] < 5 for entry in ours.logged)
+
+
+@pytest.mark.parametrize(("scaled", "fused"), [(False, False), (True, False), (True, True)])
+def test_a_window_whose_last_batch_returns_none(scaled, fused):
+    run_ranks(1, _idle_batches, scaled, fused)
+
+
+class Manual(Task):
+    def __init__(self, fused):
+        super().__init__(fused)
+        self.automatic_optimization, self.norms = False, []
+
+    def on_train_start(self):
+        self.clipper = GradClipper(self.trainer.model, MAX_NORM)
+
+    def training_step(self, batch, index):
+        with torch.autocast(self.device.type, enabled=False):
+            self.manual_backward(super().training_step(batch, index) / ACCUMULATION)
+        if (index + 1) % ACCUMULATION == 0:
+            scaler = self.trainer.precision_plugin.scaler
+            self.norms.append(self.clipper.step(self.optimizers(), scaler).total_norm.item())
+            self.optimizers().zero_grad()
+
+
+def _manual(device, fused):
+    task = Manual(fused)
+    trainer = make_trainer(device, "auto", None, True, accumulate_grad_batches=1, max_epochs=1)
+    trainer.fit(task)
+    assert_matches(task, task.norms)
+    assert trainer.global_step == STEPS - 1 and trainer.precision_plugin.scaler.get_scale() == 32
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_step_on_lightnings_own_optimizer_and_scaler(fused):
+    run_ranks(1, _manual, fused)
+
+
+@pytest.mark.parametrize("hidden", ["lightning", "nothing"])
+def test_pytorch_lightning_alone_or_beside_lightning(hidden):
+    pytest.importorskip("pytorch_lightning")
+    script = f"""
+import sys, torch
+sys.modules[{hidden!r}] = None
+import pytorch_lightning as pl
+from fsdp_clip.integrations.lightning import GradClipCallback
+
+class Task(pl.LightningModule):
+    def training_step(self, batch, index):
+        return self.weight @ batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+task = Task()
+task.weight = torch.nn.Parameter(torch.zeros(2))
+settings = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, max_epochs=1)
+trainer = pl.Trainer(accelerator="cpu", callbacks=[GradClipCallback(1.0)], **settings)
+trainer.fit(task, torch.tensor([[3.0, 4.0], [1.0, torch.nan]]))
+print("weights", task.weight.tolist())
+"""
+    weights = run_command(sys.executable, "-c", script).partition("weights ")[2].splitlines()[0]
+    assert json.loads(weights) == near([-0.6, -0.8])
 
 
 def _resume(device, strategy, path):

@@ -1,5 +1,7 @@
 """One small regression task, and its unsharded float64 run with torch's own clip."""
 
+import contextlib
+import logging
 import math
 import os
 
@@ -7,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..support.oracle import local, near, whole_weights
+from ..support.oracle import local, near, true_norm, whole_weights
 
 STEPS, ACCUMULATION, BAD_STEP, MAX_NORM = 6, 2, 2, 0.5
+GROUP_LIMITS = {"layers": 0.05, "head": 0.8}
 ADAMW = {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.0}
 
 
@@ -52,7 +55,9 @@ def unsharded_run(world, max_norm=MAX_NORM):
         model(**{key: torch.stack([r[key] for r in rows]).double() for key in rows[0]})[
             "loss"
         ].backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm).item())
+        norms.append(true_norm(param.grad for param in model.parameters()))
+        for name, limit in (max_norm if isinstance(max_norm, dict) else {"": max_norm}).items():
+            torch.nn.utils.clip_grad_norm_(model.get_submodule(name).parameters(), limit)
         if step != BAD_STEP:
             optimizer.step()
         optimizer.zero_grad()
@@ -81,7 +86,7 @@ def act_like_torchrun(device):
         os.environ["ACCELERATE_USE_CPU"] = "true"
 
 
-def shard_under_accelerate(accelerator, version, device):
+def shard_under_accelerate(accelerator, version, device, layer="Stage"):
     """accelerate runs DDP when asked for FSDP on the CPU, unless its state is set by hand."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 
@@ -91,8 +96,34 @@ def shard_under_accelerate(accelerator, version, device):
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=version,
         auto_wrap_policy="transformer_based_wrap",
-        transformer_cls_names_to_wrap=["Stage"],
+        transformer_cls_names_to_wrap=[layer],
         state_dict_type="SHARDED_STATE_DICT",
         cpu_ram_efficient_loading=False,
         **options,
     )
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    reports, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: reports.append(record.getMessage())
+    logging.getLogger("fsdp_clip").addHandler(handler)
+    yield reports
+    logging.getLogger("fsdp_clip").removeHandler(handler)
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def save_a_tiny_model(folder):
+    import tokenizers
+    import transformers
+
+    vocabulary = {word: index for index, word in enumerate(["one", "two", "three", "four", "?"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=5, n_embd=8, n_layer=2, n_head=2, n_positions=16)
+    config.update(dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0))
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)

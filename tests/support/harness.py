@@ -149,8 +149,8 @@ def restart_group(name):
     start_group(backend, name)
 
 
-def run_command(*command, deadline=240, cwd=ROOT, **environment):
-    """The output of a command that must succeed. Nothing that it started outlives it."""
+def run_command(*command, deadline=240, cwd=ROOT, status=0, **environment):
+    """The output of a command that must exit with `status`. Nothing that it started outlives it."""
     environment = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
     with subprocess.Popen(
         list(map(str, command)),
@@ -170,12 +170,13 @@ def run_command(*command, deadline=240, cwd=ROOT, **environment):
                 process.wait(40)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, output
+    assert process.returncode == status, output
     return output
 
 
-def torchrun(world, script, *args, **options):
+def torchrun(world, script, *args, through=(), **options):
+    """`through` goes before the script, as in: torchrun -m fsdp_clip SCRIPT"""
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone"
     job = "--local-addr=127.0.0.1", f"--nproc-per-node={world}"
     patches = [old_torch.__file__] if old_torch.NEEDS_PATCHES else []
-    return run_command(*launcher, *job, *patches, script, *args, **options)
+    return run_command(*launcher, *job, *through, *patches, script, *args, **options)

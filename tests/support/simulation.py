@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -60,12 +61,24 @@ def pose_as_accelerator():
     assert "_foreach_mul_" in watch.computing, "the CPU's kernel would have skipped it"
 
 
+def interpret_triton():
+    """Triton reads TRITON_INTERPRET as it is imported, which torch's compiler has already done."""
+    os.environ.update(FSDP_CLIP_KERNELS="triton", TRITON_INTERPRET="1")
+    standard = import_module("triton.language.standard")
+    for name in ("sum", "max"):
+        setattr(
+            import_module("triton.language"),
+            name,
+            import_module("triton").jit(getattr(standard, name).fn),
+        )
+
+
 def use_kernels(path):
     """Make this process's CPU gradients take one of the three paths."""
     if path == "foreach":
         pose_as_accelerator()
     elif path == "triton":
-        os.environ.update(FSDP_CLIP_KERNELS="triton", TRITON_INTERPRET="1")
+        interpret_triton()
         warnings.filterwarnings("error", "The Triton kernels")
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # numpy's, about inf and NaN
         with Watch() as watch:

@@ -1,0 +1,162 @@
+"""`patch`, called from Python."""
+
+import contextlib
+import io
+import math
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.tensor import DTensor
+
+import fsdp_clip
+
+from ..integrations.training import Regression, act_like_torchrun, samples, shard_under_accelerate
+from ..support.harness import run_command, run_ranks
+from ..support.layouts import build, world_size
+from ..support.oracle import (
+    assert_clipped,
+    assert_scaled,
+    error_of,
+    near,
+    snapshot,
+    true_norm,
+    with_grad,
+)
+
+
+def clippers():
+    return (
+        torch.nn.utils.clip_grad_norm_,
+        torch.nn.utils.clip_grad.clip_grad_norm_,
+        FSDP.clip_grad_norm_,
+    )
+
+
+def is_ours(clip):
+    return clip(with_grad(torch.ones(1, dtype=torch.bfloat16)), 1.0).dtype == torch.float32
+
+
+def test_undo_and_nesting():
+    originals, finders = clippers(), list(sys.meta_path)
+    with fsdp_clip.patch() as outer:
+        kept = torch.nn.utils.clip_grad_norm_
+        assert is_ours(kept) and not set(clippers()) & set(originals)
+        inner = fsdp_clip.patch()
+        outer.undo()
+        outer.undo()
+        assert is_ours(kept)
+        inner.undo()
+    assert clippers() == originals and sys.meta_path == finders and not is_ours(kept)
+
+
+def _same_type(device, name):
+    job = build(name, device)
+    with fsdp_clip.patch():
+        before = snapshot(job.backward().model.parameters())
+        norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), max_norm=0.1, norm_type=3)
+    first = next((p for p in job.model.parameters() if isinstance(p, DTensor)), None)
+    if first is not None:
+        assert norm.device_mesh == first.device_mesh
+        assert all(placement.is_replicate() for placement in norm.placements)
+        norm = norm.full_tensor()
+    assert type(norm) is torch.Tensor and norm.item() == near(job.true_norm(3))
+    assert_clipped(before, job.true_norm(3), 0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["ddp", "hsdp", "fsdp2-tp-some-layers", "fsdp1-full_shard-orig", "fsdp1-hybrid_shard"]
+)
+def test_the_result_has_the_type_that_torchs_had(ranks, name):
+    ranks(world_size(name), _same_type, name)
+
+
+def _filtered(device):
+    job = build("fsdp1-full_shard-orig", device).backward()
+    before = snapshot(job.model.parameters())
+    with fsdp_clip.patch():
+        part = list(job.model.layers[0].up.parameters())
+        assert "FSDP1" in error_of(ValueError, torch.nn.utils.clip_grad_norm_, part, 0.1)
+    assert_scaled(before, 1)
+
+
+def test_a_part_of_fsdp1s_parameters_is_refused(ranks):
+    ranks(2, _filtered)
+
+
+def _part_through_accelerate(device):
+    from accelerate import Accelerator
+
+    act_like_torchrun(device)
+    accelerator, twin = Accelerator(cpu=True), Regression().double()
+    shard_under_accelerate(accelerator, 1, device)
+    model, rows = accelerator.prepare(Regression()), samples(2)[:2]
+    model(**rows[dist.get_rank()])["loss"].backward()
+    for row in rows:
+        (twin(**{key: value.double() for key, value in row.items()})["loss"] / 2).backward()
+    bias = model.head.bias  # only rank 1 holds any of it
+    part = [bias] if bias.grad is not None and bias.numel() else []
+    assert len(part) == dist.get_rank()
+    rest = snapshot(param for param in model.parameters() if param is not bias)
+    before, expected = snapshot(part), true_norm([twin.head.bias.grad])
+    with fsdp_clip.patch():
+        assert accelerator.clip_grad_norm_(part, 0.01).item() == near(expected)
+    assert_clipped(before, expected, 0.01)
+    assert_scaled(rest, 1)
+
+
+def test_any_part_of_fsdp1s_parameters_through_accelerate():
+    pytest.importorskip("accelerate")
+    run_ranks(2, _part_through_accelerate)
+
+
+def test_accelerate_is_patched_once_something_else_imports_it():
+    pytest.importorskip("accelerate")
+    script = """
+import sys, torch, fsdp_clip
+patch = fsdp_clip.patch()
+assert "accelerate" not in sys.modules
+from accelerate import Accelerator
+original = Accelerator.clip_grad_norm_.__wrapped__
+patch.undo()
+print(Accelerator.clip_grad_norm_ is original)
+"""
+    assert run_command(sys.executable, "-c", script).splitlines()[-1] == "True"
+
+
+def _audit_of(values):
+    with contextlib.redirect_stderr(io.StringIO()) as output, fsdp_clip.patch(audit=True):
+        for value in values:
+            torch.nn.utils.clip_grad_norm_(with_grad(value), 1.0)
+    return [line for line in output.getvalue().splitlines() if not line.startswith(" ")]
+
+
+def test_the_audit_spends_its_three_verdicts_on_finite_norms_above_zero():
+    values = [0.0, math.nan, 1.0, math.inf, 2.0, 3.0, 4.0]
+    verdicts = _audit_of(torch.tensor([value]) for value in values)
+    assert [line.rpartition(" ")[2] for line in verdicts] == ["1.", "2.", "3."]
+
+
+def test_the_audit_finds_an_overflow_in_16_bits():
+    (verdict,) = _audit_of([torch.full((4,), 6e4, dtype=torch.float16)])
+    assert "wrong" in verdict and "gave inf" in verdict and "true norm is 120000" in verdict
+
+
+def _compiled(device):
+    job = build("fsdp2", device).backward()
+    with fsdp_clip.patch():
+        clip = torch.compile(
+            lambda: torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1),
+            fullgraph=True,
+            backend="aot_eager",
+        )
+        before = snapshot(job.model.parameters())
+        assert clip().full_tensor().item() == near(job.true_norm())
+    assert_clipped(before, job.true_norm(), 0.1)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch keeps the graph break")
+def test_a_patched_clip_still_compiles(ranks):
+    ranks(2, _compiled)

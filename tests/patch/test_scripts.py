@@ -1,0 +1,93 @@
+"""The command under real torchrun, on scripts that know nothing of us."""
+
+import json
+import re
+
+import pytest
+from expecttest import assert_expected_inline
+
+from ..support.harness import ROOT, torchrun
+from ..support.oracle import near
+
+PLAIN, PATCHED, AUDITED = (), ("-m", "fsdp_clip"), ("-m", "fsdp_clip", "--audit")
+
+
+class Run:
+    def __init__(self, through, *arguments, world=2, **options):
+        script = "unaware_frameworks.py" if len(arguments) > 1 else "unaware.py"
+        options |= {"through": through, "CUDA_VISIBLE_DEVICES": ""}
+        self.output = torchrun(world, f"tests/patch/{script}", *arguments, **options)
+        found = map(json.loads, re.findall(r"^result (\{.*?\})", self.output, re.M))
+        self.ranks = sorted(found, key=lambda result: result["rank"])
+        self.reports = re.findall(r"fsdp_clip audit: .*(?:\n  .*)*", self.output)
+        self.verdicts = [re.match(r"fsdp_clip audit: (\w+)", each)[1] for each in self.reports]
+        assert len(self.ranks) == (0 if options.get("status") else world), self.output
+
+    def is_right(self):
+        return all(
+            result["norms"] == near(result["true_norms"]) and result["distance"] < 1e-6
+            for result in self.ranks
+        )
+
+
+def test_torchs_function_under_fsdp1_is_found_wrong_and_cured():
+    plain, audited, patched = (Run(through, "fsdp1") for through in (PLAIN, AUDITED, PATCHED))
+    assert patched.is_right() and not plain.is_right() and not patched.reports
+    assert audited.ranks == plain.ranks and audited.verdicts == ["wrong"] * 3
+    assert not any(result["modules"] for result in patched.ranks + audited.ranks)
+    assert f"The true norm is {plain.ranks[0]['true_norms'][0]:.6g}" in audited.reports[0]
+    assert_expected_inline(
+        audited.reports[0],
+        """\
+fsdp_clip audit: wrong. torch.nn.utils.clip_grad_norm_ gave 0.58382 on rank 0. The true norm is 1.24317.
+  Likely cause: FSDP1's parameters are plain shards, so each rank measured only its own.
+  Cure: Run the same command without --audit, or call fsdp_clip.clip_grad_norm_(model, max_norm).
+  Covered: ranks [0, 1] of 2.""",
+    )
+    assert audited.reports[0] in (ROOT / "README.md").read_text()
+
+
+def test_mixed_meshes_crash_torch_and_the_audit_says_why_first():
+    audited = Run(AUDITED, "mixed", status=1)
+    assert audited.verdicts == ["wrong"] and "only some are DTensors" in audited.reports[0]
+    assert "is about to raise" in audited.reports[0]
+    assert audited.output.index("fsdp_clip audit") < audited.output.index("Traceback")
+    assert Run(PATCHED, "mixed").is_right()
+
+
+@pytest.mark.parametrize("setup", ["fully_shard", "fsdp1-method", "ddp", "bf16"])
+def test_a_sound_run_raises_no_alarm_and_keeps_its_weights(setup):
+    audited = Run(AUDITED, setup)
+    assert audited.ranks == Run(PLAIN, setup).ranks
+    assert audited.verdicts == ["unsure" if setup == "ddp" else "ok"] * 3
+    assert setup == "bf16" or Run(PATCHED, setup).is_right()
+
+
+def test_a_pipeline_is_never_ok():
+    audited = Run(AUDITED, "pipeline", world=4)
+    assert audited.verdicts == ["unsure"] * 3
+    assert re.search(r"Covered: ranks \[(0, 1|2, 3)\] of 4", audited.reports[0])
+
+
+@pytest.mark.parametrize("setup", ["rank-0", "rank-0-of-fsdp1"])
+def test_a_clip_on_rank_0_alone_does_not_hang(setup):
+    audited = Run(AUDITED, setup, deadline=90)
+    assert set(audited.verdicts) == {"unsure"} and audited.ranks == Run(PLAIN, setup).ranks
+
+
+@pytest.mark.parametrize(
+    ("framework", "version", "verdict"),
+    [
+        ("accelerate", 1, "wrong"),
+        ("accelerate", 2, "ok"),
+        ("trainer", 1, "ok"),
+        ("trainer", 2, "ok"),
+    ],
+)
+def test_frameworks(framework, version, verdict):
+    pytest.importorskip("transformers")
+    audited = Run(AUDITED, framework, version)
+    assert audited.verdicts == [verdict] * 3 and audited.is_right() == (verdict == "ok")
+    assert audited.ranks == Run(PLAIN, framework, version).ranks
+    patched = Run(PATCHED, framework, version)
+    assert patched.is_right() and "saw no clip" not in patched.output

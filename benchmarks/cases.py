@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
@@ -58,6 +60,46 @@ def clipper(workload, name="GradClipper", **options):
         return guard.clip_().total_norm
 
     return Contender(name, clip, workload)
+
+
+def with_triton(contender):
+    """On a GPU, the same call through our Triton kernels."""
+    if not (contender.workload.batch.is_cuda and find_spec("triton")):
+        return []
+
+    def clip(limit):
+        os.environ["FSDP_CLIP_KERNELS"] = "triton"
+        norm = contender.clip(limit)
+        os.environ["FSDP_CLIP_KERNELS"] = "foreach"
+        return norm
+
+    os.environ["FSDP_CLIP_KERNELS"] = "foreach"
+    return [Contender("the same, in Triton", clip, contender.workload, contender.order)]
+
+
+def adagc_rule(clips):
+    """Every step has the same gradients, so after the first it clips all tensors, or none."""
+    return fsdp_clip.AdaGC(0.25 if clips else 1.04, beta=1.0, warmup_steps=0, restart_after=None)
+
+
+def adagc(workload, clips):
+    guard = fsdp_clip.GradClipper(workload.model, adagc_rule(clips), **_groups())
+    return Contender("AdaGC", lambda limit: guard.clip_().total_norm, workload)
+
+
+def adagc_on_dtensors(workload, clips):
+    """The same rule after its warm-up, as one would write it by hand."""
+    rule, averages = adagc_rule(clips), {}
+
+    def clip(limit):
+        for param in workload.parameters:
+            norm = torch.linalg.vector_norm(param.grad).full_tensor()
+            average = averages.setdefault(param, norm)
+            scale = (rule.ratio * average / norm).clamp(max=1)
+            param.grad.mul_(scale)
+            averages[param] = average.lerp(norm * scale, 1 - rule.beta)
+
+    return Contender("AdaGC on DTensors", clip, workload)
 
 
 def torch_peer(workload, as_module=False, order=2.0):
@@ -119,7 +161,20 @@ def tiny_idle(models):
 def large(models, order=2.0, clips=False, dtype=None):
     workload = models.large(dtype)
     peers = [torch_peer(workload, order=order), *titan_peers(workload, order)]
-    return Case([ours(workload, order=order), *peers], clips)
+    first = ours(workload, order=order)
+    return Case([first, *peers, *with_triton(first)], clips)
+
+
+def tiny_adagc(models):
+    tiny = models.fsdp2()
+    first, peers = adagc(tiny, True), [torch_peer(tiny, True), adagc_on_dtensors(tiny, True)]
+    return Case([first, *peers, *with_triton(first)])
+
+
+def large_adagc(models, clips=False):
+    workload = models.large()
+    by_tensor = adagc(workload, clips)
+    return Case([ours(workload, True), by_tensor, *with_triton(by_tensor)], clips)
 
 
 def then_step(contender, optimizer):
@@ -143,6 +198,17 @@ def whole_step(models, size):
     contenders += [*titan_peers(workload), Contender("no clip", lambda limit: None, workload)]
     optimizer = still_optimizer(workload)
     return Case([then_step(each, optimizer) for each in contenders], whole_step=True)
+
+
+def large_blame(models):
+    """A whole step. Each contender has a model of its own, as `blame` puts hooks on it."""
+    contenders = []
+    for name, blame in (("GradClipper", False), ("blame=True", True)):
+        workload = models.large(tokens=models.tokens)
+        contenders.append(
+            then_step(clipper(workload, name, blame=blame), still_optimizer(workload))
+        )
+    return Case(contenders, whole_step=True)
 
 
 def large_step(models):
@@ -213,13 +279,17 @@ SPEED = {
     "tiny-fsdp1": tiny_fsdp1,
     "tiny-fsdp1-orig": functools.partial(tiny_fsdp1, use_orig_params=True),
     "tiny-idle": tiny_idle,
+    "tiny-adagc": tiny_adagc,
     "tiny-training": functools.partial(whole_step, size="tiny"),
     "large": large,
     "large-clips": functools.partial(large, clips=True),
     "large-inf": functools.partial(large, order=math.inf),
     "large-bf16": functools.partial(large, dtype=torch.bfloat16),
+    "large-adagc": large_adagc,
+    "large-adagc-clips": functools.partial(large_adagc, clips=True),
     "large-step": large_step,
     "large-training": functools.partial(whole_step, size="large"),
+    "large-blame": large_blame,
     "many": many,
     "bf16-shard": one_shard,
 }

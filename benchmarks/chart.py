@@ -11,6 +11,7 @@ BARS = [
     ("tiny-list", "torch", "288 tiny tensors, as a list"),
     ("tiny-module", "torch", "the same, as the module"),
     ("tiny-clipper", "torch", "the same, through GradClipper"),
+    ("tiny-adagc", "torch", "the same, with AdaGC's threshold for each"),
     ("tiny-fsdp1", "FSDP1's method", "the same under FSDP1, against its method"),
     ("large", "torch", "large shards, not clipping"),
     ("large-clips", "torch", "large shards, clipping"),
@@ -25,12 +26,14 @@ def main(source, target):
     axes = figure.subplots()
     for case, peer, label in reversed(BARS):
         row = next(row for row in results["cases"][case] if row["contender"] == peer)
-        ratio, (low, high) = row["ratio"], row["quartiles"]
+        ratio, (low, high) = row["cpu_ratio"], row["cpu_quartiles"]
         axes.barh(label, ratio, xerr=[[ratio - low], [high - ratio]], color="#4878a8")
         axes.annotate(f"  {ratio:.1f}x", (high, label), va="center")
     axes.axvline(1, color="0.3", linewidth=0.8)
     axes.margins(x=0.1)
-    axes.set(xlabel="times as fast as torch (median and quartiles)", title=results["setup"])
+    axes.set(
+        xlabel="times as fast as torch, in CPU time (median and quartiles)", title=results["setup"]
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, dpi=110)
 

@@ -1,10 +1,11 @@
-"""Train three ways through a few corrupted batches, and plot what each made of them.
+"""Train through a few corrupted batches under each rule at its defaults, and compare them.
 
 Needs the `plot` extra:  torchrun --standalone --nproc-per-node 2 examples/spikes.py
 """
 
 import argparse
 import math
+import statistics
 
 import torch
 import torch.distributed as dist
@@ -13,12 +14,15 @@ from tiny_transformer import Transformer, batch, finish, loss_of, say, start
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fsdp_clip import GradClipper, ZClip
+from fsdp_clip import AdaGC, AutoClip, GradClipper, Sigmas, ZClip
 
 WAYS = {
     "unclipped": {"max_norm": math.inf},
-    "fixed threshold": {"max_norm": 1.0},
-    "ZClip with skipping": {"max_norm": ZClip(1.0), "skip_above": 8.0},
+    "1.0": {"max_norm": 1.0},
+    "ZClip()": {"max_norm": ZClip()},
+    "AutoClip()": {"max_norm": AutoClip()},
+    "AdaGC()": {"max_norm": AdaGC()},
+    "1.0, skip_above=Sigmas()": {"max_norm": 1.0, "skip_above": Sigmas()},
 }
 
 
@@ -36,40 +40,44 @@ def train(options, steps, corrupted, seed, mesh):
             tokens.fill_(0xFF)  # a file of padding, on one rank
         loss_of(model(tokens[:, :-1]), tokens[:, 1:]).backward()
         result = clipper.step(optimizer)
-        if step == corrupted[0] and result.skipped:
-            say(f"step {step} was skipped\n{clipper.explain(top=3)}")
         optimizer.zero_grad()
         with torch.no_grad():
             loss = loss_of(model(probe[:, :-1]), probe[:, 1:]).item()
         model.reshard()
-        history.append({"loss": loss, **result.metrics()})
+        history.append({"loss": loss, "skipped": bool(result.skipped), **result.metrics()})
     return history
 
 
+def outcome(history, corrupted):
+    losses = [entry["loss"] for entry in history]
+    rise = max(max(losses[step - 1 : step + 20]) - losses[step - 2] for step in corrupted[::2])
+    skipped = {step for step, entry in enumerate(history, 1) if entry["skipped"]}
+    return (
+        f"final loss {statistics.mean(losses[-10:]):.3f}, worst rise after a bad pair {rise:+.3f}, "
+        f"clipped {history[-1]['clip/rate']:.0%}, skipped {len(skipped & set(corrupted))} bad and "
+        f"{len(skipped - set(corrupted))} sound steps"
+    )
+
+
 def plot(histories, corrupted, path):
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True)
-    for name, history in histories.items():
-        steps = range(1, len(history) + 1)
-        top.plot(steps, [entry["loss"] for entry in history], label=name, linewidth=1.2)
-        bottom.plot(steps, [entry["grad_norm"] for entry in history], linewidth=0.8)
-    settled = [
-        entry["loss"] for history in histories.values() for entry in history[corrupted[0] // 2 :]
-    ]
-    top.set(ylabel="loss on a clean batch", ylim=(min(settled) - 0.03, max(settled) + 0.03))
-    bottom.set(ylabel="gradient norm before clipping", xlabel="step", yscale="log")
+    """The mean over the seeds, from shortly before the first corrupted batch."""
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes, start = figure.subplots(), corrupted[0] * 3 // 4
+    for name, runs in histories.items():
+        losses = torch.tensor([[entry["loss"] for entry in run] for run in runs]).mean(0)
+        axes.plot(range(start + 1, len(losses) + 1), losses[start:], label=name, linewidth=1.2)
     for step in corrupted:
-        top.axvline(
-            step, color="0.85", zorder=0, label="corrupted batch" if step == corrupted[0] else None
-        )
-    top.legend(frameon=False)
+        label = "corrupted batch" if step == corrupted[0] else None
+        axes.axvline(step, color="0.85", zorder=0, label=label)
+    axes.set(xlabel="step", ylabel="loss on a clean batch")
+    axes.legend(frameon=False, ncols=2)
     figure.savefig(path, dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--output", default="spikes.png")
     args = parser.parse_args()
     if args.steps < 8:
@@ -77,15 +85,12 @@ def main():
     mesh = init_device_mesh(start().type, (dist.get_world_size(),))
     corrupted = [args.steps * eighths // 8 + offset for eighths in (3, 5, 7) for offset in (0, 1)]
 
-    histories = {}
+    histories = {name: [] for name in WAYS}
     for name, options in WAYS.items():
-        history = histories[name] = train(options, args.steps, corrupted, args.seed, mesh)
-        losses = [entry["loss"] for entry in history]
-        rise = max(max(losses[step - 1 : step + 20]) - losses[step - 2] for step in corrupted[::2])
-        say(
-            f"{name}: final loss {losses[-1]:.3f}, worst rise after a bad batch {rise:+.3f}, "
-            f"clipped {history[-1]['clip/rate']:.0%}, skipped {history[-1]['clip/skips']:.0f}"
-        )
+        say(name)
+        for seed in args.seed:
+            histories[name].append(train(options, args.steps, corrupted, seed, mesh))
+            say(f"  seed {seed}: {outcome(histories[name][-1], corrupted)}")
     if dist.get_rank() == 0:
         plot(histories, corrupted, args.output)
     finish()

@@ -12,6 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fsdp_clip
 
+LAYOUTS = ["fsdp1", "fsdp2", "hsdp", "fsdp2-tp"]
+
 
 def shard(model, layout, device):
     """Returns the sharded model, and this rank's place among those that get different data."""
@@ -39,7 +41,7 @@ def shard(model, layout, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layout", choices=["fsdp1", "fsdp2", "hsdp", "fsdp2-tp"], default="fsdp2")
+    parser.add_argument("--layout", choices=LAYOUTS, default="fsdp2")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--max-norm", type=float, default=1.0)
     args = parser.parse_args()

@@ -3,14 +3,14 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TORCH=${TORCH:-2.13.0}
 
-# use_environment NAME EXTRAS: activate .venv-NAME-TORCH, after installing whatever it lacks.
+# use_environment NAME EXTRAS [PINS]: activate .venv-NAME-TORCH, after installing whatever it lacks.
 use_environment() {
     local folder="$ROOT/.venv-$1-$TORCH"
     if ! cmp -s "$ROOT/pyproject.toml" "$folder/installed-$2"; then
         echo "Setting up ${folder##*/}. This takes a few minutes, once." >&2
         "${PYTHON:-python3}" -m venv "$folder"
         "$folder/bin/python" -m pip install --quiet "torch==$TORCH"
-        "$folder/bin/python" -m pip install --quiet "torch==$TORCH" --editable "$ROOT[$2]"
+        "$folder/bin/python" -m pip install --quiet "torch==$TORCH" --editable "$ROOT[$2]" "${@:3}"
         cp "$ROOT/pyproject.toml" "$folder/installed-$2"
     fi
     export PATH="$folder/bin:$PATH"

@@ -61,11 +61,39 @@ def test_a_real_pipeline_schedule_matches_the_unsharded_run():
     assert numbers("norm", output) == near(expected, 1e-4) and "validate ok" in output
 
 
-def test_spikes_skips_the_corrupted_batches_and_plots(tmp_path):
+def test_spikes_compares_the_rules_and_plots(tmp_path):
     pytest.importorskip("matplotlib")
-    output = on_two_ranks("examples/spikes.py", "--steps", 80, "--output", tmp_path / "plot.png")
-    assert re.findall(r"skipped (\d+)", output) == ["0", "0", "6"]
+    options = "--steps", 80, "--seed", 0, "--output", tmp_path / "plot.png"
+    output = on_two_ranks("examples/spikes.py", *options)
+    assert re.findall(r"skipped (\d) bad and (\d)", output) == [("0", "0")] * 5 + [("6", "0")]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("layout", "suspects"),
+    [
+        ("fsdp1", [[1], [0]]),
+        ("fsdp2", [[1], [0]]),
+        ("hsdp", [[1], [0]]),
+        ("fsdp2-tp", [[2, 3], [0, 1]]),
+    ],
+)
+def test_the_planted_incidents_are_reported(tmp_path, layout, suspects):
+    pytest.importorskip("matplotlib")
+    options = (
+        "--layout",
+        layout,
+        "--incident-log",
+        tmp_path / "log",
+        "--plot",
+        tmp_path / "plot.png",
+    )
+    world = 2 if layout in ("fsdp1", "fsdp2") else 4
+    output = run_ranks(world, _run_script, "examples/incident.py", *options, "--steps", 60)[0]
+    spike, nan = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [spike["suspect_ranks"], nan["suspect_ranks"]] == suspects
+    assert (spike["step"], nan["step"], nan["origin"]) == (36, 51, "layers.0.up.bias")
+    assert "Step 36 was skipped (spike)" in output and (tmp_path / "plot.png").exists()
 
 
 @pytest.mark.parametrize("lora", [(), ("--lora", 2)])
@@ -87,8 +115,12 @@ def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
 
 def test_the_benchmark_reports_each_contender(tmp_path):
     options = "--seconds", 0, "--megabytes", 1, "--backend", "gloo", "--json", tmp_path / "out.json"
-    torchrun(2, "benchmarks/run.py", "tiny-list", "large-clips", *options)
+    names = "tiny-list", "large-clips", "tiny-adagc", "large-blame"
+    torchrun(2, "benchmarks/run.py", *names, "--tokens", 4, *options)
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]
-    for ours, peer, *_, floor in cases.values():
-        assert [row["contender"] for row in (ours, peer, floor)] == ["fsdp_clip", "torch", "floor"]
+    for ours, peer, *_, floor in map(cases.get, names[:3]):
+        assert [row["contender"] for row in (peer, floor)] == ["torch", "floor"]
         assert ours["collectives"] == 1 and ours["error"] < 1e-5
+        assert peer["cpu_milliseconds"] > 0 and peer["milliseconds"] > 0
+    assert cases["tiny-adagc"][2]["collectives"] == 288
+    assert [row["contender"] for row in cases["large-blame"]] == ["GradClipper", "blame=True"]

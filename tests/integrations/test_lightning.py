@@ -214,7 +214,7 @@ def _manual(device, fused):
     trainer = make_trainer(device, "auto", None, True, accumulate_grad_batches=1, max_epochs=1)
     trainer.fit(task)
     assert_matches(task, task.norms)
-    assert trainer.global_step == STEPS - 1 and trainer.precision_plugin.scaler.get_scale() == 32
+    assert trainer.global_step == STEPS and trainer.precision_plugin.scaler.get_scale() == 32
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import json
 import math
 import re
 
@@ -15,9 +16,10 @@ import fsdp_clip
 
 from .integrations import training
 from .support.harness import ROOT, run_ranks
-from .support.layouts import build, mesh_of, start, wrap
+from .support.layouts import build, mesh_of, shard, start, wrap
 from .support.models import Net, batch
-from .support.oracle import assert_clipped, near, snapshot
+from .support.oracle import assert_clipped, assert_same_weights, error_of, near, snapshot
+from .support.training import bits, poison
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCKS = [
@@ -82,6 +84,75 @@ def scaler(device, _):
     }
     yield names
     assert names["result"].total_norm.item() == near(job.true_norm())
+    torch.nn.utils.clip_grad_norm_(job.twin.parameters(), 1.0)
+    torch.optim.AdamW(job.twin.parameters()).step()
+    assert_same_weights(job.model, job.twin)
+
+
+compiled = fsdp2
+
+
+@contextlib.contextmanager
+def builds(device, _):
+    job = start(device)
+    job.model.head.register_parameter("lora_A", torch.nn.Parameter(torch.ones(2)))
+    shard(job.model, mesh_of(device, dp=2))
+    names = {"model": job.backward().model}
+    yield names
+    result = names["clipper"].clip_()
+    assert result.total_norm.item() == near(job.true_norm())
+    assert list(result.norms) == (["head"] if "label" in names else [])
+
+
+@contextlib.contextmanager
+def muon(device, _):
+    job = build("fsdp2", device)
+    names = {"model": job.model, "batch": batch(0, dist.get_rank())}
+    yield names
+    job.twin_backward()
+    (twin,) = job.twins
+    matrices = {name: p for name, p in twin.named_parameters() if "layers" in name and p.ndim == 2}
+    rest = [param for name, param in twin.named_parameters() if name not in matrices]
+    assert torch.nn.utils.clip_grad_norm_(rest, 0.1) > 0.1
+    for ours, theirs in zip(job.model.parameters(), twin.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad.float())
+    assert names["muon"].state and names["adamw"].state
+
+
+@contextlib.contextmanager
+def tokens(device, _):
+    job = build("fsdp2", device)
+    by_rank = [[batch(0, 0), batch(1, 0)[:1]], [batch(0, 1)[:2], batch(1, 1)]]
+    names = {"model": job.model, "device": device, "micro_batches": by_rank[dist.get_rank()]}
+    names["summed_loss"] = lambda rows: job.model(rows) * rows[:, 1:].numel()
+    names["optimizer"] = torch.optim.SGD(job.model.parameters())
+    names |= {"clipper": fsdp_clip.GradClipper(job.model, 1.0), "dp_group": dist.group.WORLD}
+    yield names
+    job.twins[0](torch.cat(by_rank[0] + by_rank[1])).backward()
+    assert names["result"].total_norm.item() == near(job.true_norm())
+
+
+@contextlib.contextmanager
+def own_rule(device, _):
+    job = build("fsdp2", device).backward()
+    names = {"model": job.model}
+    yield names
+    assert not names["clipper"].clip_().clipped
+    for param in job.model.head.parameters():
+        param.grad.mul_(8)
+    scales = {name: scale.item() for name, scale in names["clipper"].clip_().scales.items()}
+    assert scales.pop("head") == near(0.25) and set(scales.values()) == {1}
+
+
+@contextlib.contextmanager
+def incident(device, folder):
+    job = build("fsdp2", device)
+    names = {"model": job.model, "folder": folder}
+    yield names
+    (job.loss() * (math.nan if dist.get_rank() else 1)).backward()
+    names["clipper"].clip_()
+    dist.barrier()
+    assert json.loads((folder / "incidents.jsonl").read_text())["suspect_ranks"] == [1]
 
 
 @contextlib.contextmanager
@@ -95,6 +166,7 @@ def checkpoint(device, folder):
     names = {"model": model, "clipper": clipper, "folder": folder / "without", "dcp": dcp}
     yield names
     assert clipper.state_dict()["accepted_steps"] == 2
+    clipper.skip_above = None
     exec(names["code"], names | {"folder": folder / "with"})
     assert clipper.state_dict()["accepted_steps"] == (1 if "state" in names else 2)
 
@@ -149,7 +221,6 @@ def accelerate(device, _, version):
         model, torch.optim.AdamW(model.parameters(), **training.ADAMW)
     )
     batches = _own_batches(1)
-    del batches[training.BAD_STEP * 2 : training.BAD_STEP * 2 + 2]  # this recipe does not skip
     names = {"accelerator": accelerator, "model": model, "optimizer": optimizer, "batches": batches}
     yield names
     training.assert_sharded(model)
@@ -184,7 +255,7 @@ def fabric(device, _, version):
 
 def _run_block(device, setting, code, *args):
     with globals()[setting](device, *args) as names:
-        names.update(fsdp_clip=fsdp_clip, dist=dist, code=code)
+        names.update(fsdp_clip=fsdp_clip, dist=dist, torch=torch, code=code)
         exec(code, names)
 
 
@@ -193,15 +264,51 @@ def test_block(setting, code, tmp_path):
     assert setting, "put <!-- tested: SETTING --> on the line before each Python block"
     if setting in ("transformers", "lightning", "torchtitan", "accelerate", "fabric"):
         pytest.importorskip(setting.replace("fabric", "lightning"))
+    if torch.__version__ < {"compiled": "2.13", "muon": "2.9"}.get(setting, "2"):
+        pytest.skip("this torch is too old")
     for versions in [(1,), (2,)] if setting in ("accelerate", "fabric") else [()]:
         run_ranks(
             1 if setting == "lightning" else 2, _run_block, setting, code, tmp_path, *versions
         )
 
 
+def _beside_torch(device):
+    """The rows of the README's table, in their order."""
+
+    def torchs(job):
+        norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), 1e9)
+        return (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).item()
+
+    for name in ("fsdp1-full_shard", "fsdp2-tp-some-layers", "fsdp2", "pipeline-fsdp2"):
+        job = build(name, device).backward()
+        if name == "fsdp2":
+            job.loss()
+        if name == "fsdp2-tp-some-layers":
+            assert "mesh" in error_of(Exception, torchs, job).lower()
+        else:
+            assert torchs(job) < 0.95 * job.true_norm()
+        given = job.model.parameters() if name == "fsdp1-full_shard" else job.model
+        assert fsdp_clip.clip_grad_norm_(given, 1e9, **job.options).item() == near(job.true_norm())
+
+    job = build("fsdp2", device).backward()
+    weights = bits(job.model)
+    if dist.get_rank() == 0:
+        poison(job.model, math.nan)
+    assert (
+        fsdp_clip.GradClipper(job.model, 1.0).step(torch.optim.SGD(job.model.parameters())).skipped
+    )
+    assert bits(job.model) == weights and math.isnan(torchs(job))
+    assert all(param.grad.full_tensor().isnan().all() for param in job.model.parameters())
+
+
+def test_the_readmes_table_is_true():
+    run_ranks(4, _beside_torch)
+
+
 def test_every_public_signature_is_in_the_docs():
     text = re.sub(r",\s+", ", ", "\n".join(PAGES.values()))
-    for name in set(fsdp_clip.__all__) - {"ClipResult", "Explanation", "ValidationReport"}:
+    not_called = {"ClipResult", "Explanation", "Incident", "Rule", "ValidationReport"}
+    for name in set(fsdp_clip.__all__) - not_called:
         given = inspect.signature(getattr(fsdp_clip, name)).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
         assert f"{name}{bare}" in text
@@ -218,7 +325,8 @@ def test_the_errors_page_quotes_real_messages():
 
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", text):
-            target = (path.parent / target).resolve()
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+            target = (path.parent / target).resolve() if target else path
             assert target.exists(), f"{path.name}: {target}"
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in PAGES[target].lower()
+            heading = f"# {anchor.replace('-', ' ')}\n"
+            assert not anchor or heading in PAGES[target].lower().replace("`", ""), heading

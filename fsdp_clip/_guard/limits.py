@@ -91,7 +91,7 @@ def first_state(rule: Rule, count: int) -> RuleState:
 
 def run(rule: Rule, norms: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
     """A rule's thresholds and new state, checked. Neither `norms` nor `state` changes."""
-    if type(rule).update.__module__.startswith("fsdp_clip."):
+    if str(type(rule).update.__module__).startswith("fsdp_clip."):
         return rule.update(norms, state)
     result: Any = rule.update(norms.clone(), {key: value.clone() for key, value in state.items()})
     name = f"{type(rule).__name__}.update"

@@ -136,7 +136,7 @@ def _recipe(*arguments: Any) -> Recipe | None:
     by_id = dict(zip(map(id, params), values, strict=True))
     if survey.replaced or any(piece.in_fsdp1 for piece in plan.pieces):
         return None
-    given = [by_id[id(survey.parameters[position])] for position in plan.positions]
+    given = [by_id[id(param)] for param in plan.by_piece(survey.parameters)]
     gradients = Gradients(survey, plan, foreach, values=given)
     places = {id(value): place for place, value in enumerate(v for v in values if v is not None)}
     grads = () if as_values else (param.grad for param in params if param.grad is not None)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress, count, islice
-from operator import add, attrgetter, ne, or_
+from operator import add, attrgetter, le, ne, or_, sub
 from typing import NamedTuple
 
 import torch
@@ -65,25 +65,21 @@ def _find_runs(
         if column.count(column[0]) < len(column):
             breaks = map(or_, breaks, map(ne, column, islice(column, 1, None)))
     firsts = [0, *compress(count(1), breaks)]
+    lasts = [*(first - 1 for first in firsts[1:]), len(tensors) - 1]
+    lows, highs = list(map(starts.__getitem__, firsts)), list(map(stops.__getitem__, lasts))
 
     runs: list[_Run] = []
-    extents, dense = [], Form.DENSE
-    for first, stop in zip(firsts, [*firsts[1:], len(tensors)], strict=True):
-        tensor, length = tensors[first], stops[stop - 1] - starts[first]
-        extents.append((starts[first], length))
-        if stop - first == 1:
+    dense = Form.DENSE
+    for first, last, length in zip(firsts, lasts, map(sub, highs, lows), strict=True):
+        tensor = tensors[first]
+        if first == last:
             runs.append((tensor, first, dense))
-        elif tensor.untyped_storage() is tensors[stop - 1].untyped_storage():
+        elif tensor.untyped_storage() is tensors[last].untyped_storage():
             runs.append((tensor.as_strided((length // tensor.itemsize,), (1,)), first, dense))
         else:  # an allocator has put them side by side
-            runs += ((tensors[index], index, dense) for index in range(first, stop))
-    reached = 0
-    for start, length in sorted(extents):
-        if length:
-            if start < reached:
-                return runs, False
-            reached = start + length
-    return runs, True
+            runs += ((tensors[index], index, dense) for index in range(first, last + 1))
+    # Stretches lie apart if, with their ends sorted separately, each ends before the next starts.
+    return runs, all(map(le, sorted(highs), islice(sorted(lows), 1, None)))
 
 
 def _are_simple(tensors: list[Tensor], types: set[type], dtypes: list[torch.dtype]) -> bool:

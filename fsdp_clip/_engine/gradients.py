@@ -40,7 +40,7 @@ class Gradients(Shards):
         values: list[Any] | None = None,
     ) -> None:
         self.survey, self.plan = survey, plan
-        self.parameters = [survey.parameters[position] for position in plan.positions]
+        self.parameters = plan.by_piece(survey.parameters)
         self.indices = range(len(self.parameters))
         self.missing: list[int] = []  # the pieces without a value
         self.values: list[Any] = self._fetch(weights) if values is None else values
@@ -59,7 +59,7 @@ class Gradients(Shards):
 
     def _fetch(self, weights: bool) -> list[Any]:
         if self.survey.as_values:
-            return self.parameters
+            return self.parameters.copy()
         if weights:
             own = self.parameters[: self.plan.own_count]
             shards = [None if param.is_meta else fsdp1.shard_of(param) for param in own]
@@ -81,7 +81,7 @@ class Gradients(Shards):
 
     def _follow_placements(self, specs: list[Any]) -> None:
         """Autograd, or the user, may place a gradient unlike its parameter."""
-        expected = list(map(self.survey.specs.__getitem__, self._pick(self.plan.positions)))
+        expected = self._pick(self.plan.by_piece(self.survey.specs))
         if all(map(is_, specs, expected)):
             return
         moved: dict[int, Layout] = {}

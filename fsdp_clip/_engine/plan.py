@@ -35,6 +35,7 @@ class Plan:
         self.scope, self.pieces = scope, description.pieces
         self.outer_units = description.outer_units
         self.positions = [piece.position for piece in self.pieces]
+        self._in_order = self.positions == list(range(len(survey.parameters)))
         self.own_count = sum(position < survey.own_count for position in self.positions)
         self.spans = {index: piece.span for index, piece in enumerate(self.pieces) if piece.span}
 
@@ -45,6 +46,10 @@ class Plan:
         places = labels.places(description, self.layouts, scope or UNSCOPED) if labels else None
         self.slots = Slots(self.columns, places, self.own_count, len(self.pieces))
         self._place_gradients(self.param_layouts)
+
+    def by_piece(self, by_parameter: list[Any]) -> list[Any]:
+        """From an entry for each of the survey's parameters, one for each piece."""
+        return by_parameter if self._in_order else [by_parameter[at] for at in self.positions]
 
     def _indices(self, layouts: list[Layout]) -> list[int]:
         """Add `layouts` to the plan's, and tell where they are."""

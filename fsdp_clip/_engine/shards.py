@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.devices import CPU
-from .._kernels import check_settings
+from .._kernels import read_settings
 from .._ranks.layout import Layout
 from .._torch.tensors import supports_foreach
 from .batches import Batches, make_batches
@@ -56,7 +56,7 @@ class Shards:
         self.devices = list({device: None for device, _ in kinds + self.outsiders.kinds})
         accelerators = [device for device in self.devices if device != CPU] or self.devices
         self.device = accelerators[0] if accelerators else plan.route.idle_device()
-        check_settings()
+        read_settings()
         for device in self.devices if foreach else ():
             if not supports_foreach(device):
                 raise RuntimeError(

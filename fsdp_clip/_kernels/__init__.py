@@ -45,6 +45,6 @@ def scale_(batch: Batch, scales: Tensor) -> None:
                 return kernel.scale_(batch, scales)
 
 
-def check_settings() -> None:
-    """Raise for a bad FSDP_CLIP_KERNELS before the call communicates."""
-    triton.is_chosen()
+def read_settings() -> None:
+    """Once in each call, so that a bad FSDP_CLIP_KERNELS raises before it communicates."""
+    triton.read_choice()

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from .._base import devices
-from .._torch.tensors import flattened, row_moments
+from .._torch.tensors import flattened, foreach_mul_, row_moments
 from . import foreach
 from .batch import Batch, Form
 from .memory import BLOCK, blocks, is_dense
@@ -59,10 +59,15 @@ def scale_(batch: Batch, scales: Tensor) -> None:
         if scales.item() != 1:
             foreach.scale_(batch, scales)
         return
-    values = scales.tolist()
-    changed = [values[slot] != 1 for slot in batch.slots]
-    tensors, slots = list(compress(batch.tensors, changed)), list(compress(batch.slots, changed))
-    foreach.scale_(batch._replace(tensors=tensors, slots=slots), scales)
+    factors = list(map(scales.tolist().__getitem__, batch.slots))
+    changed = [factor != 1 for factor in factors]
+    tensors = list(compress(batch.tensors, changed))
+    # torch rounds a Python number to the tensor's dtype, which would bias 16-bit gradients.
+    if tensors and batch.foreach and batch.form is Form.DENSE and batch.dtype.itemsize >= 4:
+        foreach_mul_(tensors, list(compress(factors, changed)))
+    else:
+        slots = list(compress(batch.slots, changed))
+        foreach.scale_(batch._replace(tensors=tensors, slots=slots), scales)
 
 
 def _packed(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:

@@ -28,21 +28,22 @@ TILE, WARPS, FOLD_TILE = 8192, 8, 1024
 _LEAST_TILES, _MOST_PROGRAMS = 4, 2**18
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_has_failed = False
+_is_chosen = _has_failed = False
 
 
-def is_chosen() -> bool:
+def read_choice() -> None:
     """It is not the default, because it has never been timed on a GPU."""
+    global _is_chosen
     choice = os.environ.get("FSDP_CLIP_KERNELS") or "foreach"
     if choice not in ("triton", "foreach"):
         raise ValueError(
             f"FSDP_CLIP_KERNELS is {choice!r}. Set it to triton or foreach, or leave it unset."
         )
-    return choice == "triton"
+    _is_chosen = choice == "triton"
 
 
 def takes(batch: Batch) -> bool:
-    if _has_failed or not is_chosen() or modes.fake_mode() is not None:
+    if _has_failed or not _is_chosen or modes.fake_mode() is not None:
         return False
     home = "cpu" if _is_interpreting() else "cuda"
     fits = batch.form is Form.DENSE and batch.dtype in _DTYPES

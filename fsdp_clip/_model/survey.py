@@ -59,7 +59,8 @@ class Survey:
             if not known.issuperset(map(id, outsiders)):
                 self.parameters = _distinct([*self.parameters, *outsiders])[0]
         self._types = list(map(type, self.parameters))
-        self.specs = dtensor.specs_of(self.parameters, set(self._types))
+        self._kinds = set(self._types)
+        self.specs = dtensor.specs_of(self.parameters, self._kinds)
 
     def _noted(self, name: str, objects: list[Any], derive: Callable[[list[Any]], _T]) -> _T:
         """`derive(objects)`, which an earlier call may have worked out for these very objects."""
@@ -78,7 +79,7 @@ class Survey:
         """
         params, snapshot = self.parameters, self._snapshot
         flattened = b""
-        if DTensor not in self._types[:1] or not all(self.specs):
+        if self._kinds != {DTensor}:
             flattened = bytes(map(hasattr, params, repeat(FLATTENED)))
         has_places = snapshot or named or any(flattened)
         return (
@@ -101,10 +102,10 @@ class Survey:
 
 def _distinct(params: list[Tensor]) -> tuple[list[Tensor], set[int]]:
     """A parameter that is given twice counts once."""
-    by_id = {id(param): param for param in params}
-    return list(by_id.values()), set(by_id)
+    ids = set(map(id, params))
+    return params if len(ids) == len(params) else list({id(p): p for p in params}.values()), ids
 
 
 def _placements(specs: list[Any]) -> Hashable:
-    meshes = identities([spec and spec.mesh for spec in specs])
-    return meshes, Compared([spec.placements for spec in specs if spec])
+    meshes = identities(map(getattr, specs, repeat("mesh"), repeat(None)))
+    return meshes, Compared(map(getattr, specs, repeat("placements"), repeat(None)))

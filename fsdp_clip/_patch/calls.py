@@ -40,7 +40,7 @@ class Call(NamedTuple):
         if not self.around:
             return Gradients(survey, plan)
         given = set(map(id, self.selection.tensors))
-        params = map(survey.parameters.__getitem__, plan.positions)
+        params = plan.by_piece(survey.parameters)
         return Gradients(survey, plan, values=[p.grad if id(p) in given else None for p in params])
 
 

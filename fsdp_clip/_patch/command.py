@@ -5,14 +5,15 @@ from __future__ import annotations
 import builtins
 import os
 import pkgutil
-import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
+from .._torch.interpreter import run_as_main
 from .patch import patch
 
+_OURS = (__name__, run_as_main.__module__)
 USAGE = "usage: python -m fsdp_clip [--audit] (SCRIPT | -m MODULE) [ARGUMENTS ...]"
 HELP = f"""{USAGE}
 
@@ -65,9 +66,6 @@ def main(arguments: list[str]) -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    # runpy's public functions would take __main__ away before the script's threads and exit
-    # handlers are done with it. This private one is what the interpreter itself calls.
-    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     if arguments[0] == "-m":
@@ -90,7 +88,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _from_the_script(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback and traceback.tb_frame.f_globals is globals():
+    while traceback and traceback.tb_frame.f_globals.get("__name__") in _OURS:
         traceback = traceback.tb_next
     return traceback
 

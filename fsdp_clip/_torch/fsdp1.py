@@ -27,6 +27,12 @@ def flat_of(unit: Any) -> Tensor | None:
     return None if handle is None else handle.flat_param
 
 
+def with_flats(units: list[Any]) -> tuple[list[Any], list[Tensor]]:
+    """The units that have a flat parameter, and those parameters."""
+    units = list(filter(attrgetter("_handle"), units))
+    return units, list(map(attrgetter("_handle.flat_param"), units))
+
+
 def stand_ins(flat: Any) -> list[Tensor]:
     """All that the modules of `flat` may show as their parameters."""
     if flat._params is None:
@@ -41,9 +47,9 @@ def groups_of(unit: Any) -> tuple[ProcessGroup | None, ProcessGroup | None]:
     return None, unit.process_group
 
 
-def is_unreduced(flat: Any) -> bool:
+def any_unreduced(flats: list[Any]) -> bool:
     # Only a synced backward clears this flag.
-    return flat._post_backward_called and flat.grad is not None
+    return any(flat.grad is not None for flat in filter(attrgetter("_post_backward_called"), flats))
 
 
 def is_built(unit: Any) -> bool:
@@ -56,8 +62,8 @@ def shard_of(flat: Tensor) -> Tensor:
     return getattr(flat, "_local_shard", flat)
 
 
-def is_idle(unit: Any) -> bool:
-    return unit.training_state._name_ == "IDLE"
+def busy_states(units: list[Any]) -> set[str]:
+    return set(map(attrgetter("training_state._name_"), units)) - {"IDLE"}
 
 
 def is_flat(tensor: Tensor) -> bool:

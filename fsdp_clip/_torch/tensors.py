@@ -20,7 +20,7 @@ def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Seq
     return torch._foreach_norm(tensors, order, dtype=dtype)
 
 
-def foreach_mul_(tensors: list[Tensor], factor: Tensor) -> None:
+def foreach_mul_(tensors: list[Tensor], factor: Tensor | list[float]) -> None:
     torch._foreach_mul_(tensors, factor)
 
 

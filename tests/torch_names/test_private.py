@@ -149,9 +149,10 @@ def _fsdp1(device):
     assert set(vars(job.model)[modules.CHILDREN]) < modules.WRAPPER_ATTRIBUTES
     with job.model.no_sync():
         job.loss().backward()
-    assert fsdp1.is_unreduced(flat)
+    assert fsdp1.any_unreduced([flat])
     job.loss().backward()
-    assert not fsdp1.is_unreduced(flat) and fsdp1.is_idle(job.model) and fsdp1.is_built(job.model)
+    assert not (fsdp1.any_unreduced([flat]) or fsdp1.busy_states([job.model]))
+    assert fsdp1.is_built(job.model) and fsdp1.with_flats([job.model])[1][0] is flat
     assert fsdp1.shard_of(flat).data_ptr() == flat.data_ptr() and fsdp1.shard_of(flat) is not flat
 
     unit = build("fsdp1-tp", device).model.layers[0]

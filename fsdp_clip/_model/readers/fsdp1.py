@@ -21,27 +21,29 @@ UNIT: Any = FullyShardedDataParallel
 
 
 def visit(units: list[Any], survey: Survey, checked: bool) -> None:
+    units, flats = fsdp1.with_flats(units)
     if checked:
-        check_reduced(units)
-    for flat in map(fsdp1.flat_of, units):
-        if flat is not None:
-            # The optimizer sees the originals' gradients, which may since have left the flat one.
-            survey.shown.extend(fsdp1.originals_of(flat) or (flat,))
+        _check_reduced(units, flats)
+    # The optimizer sees the originals' gradients, which may since have left the flat one.
+    for flat, originals in zip(flats, map(fsdp1.originals_of, flats), strict=True):
+        survey.shown.extend(originals or (flat,))
 
 
 def check_reduced(units: list[Any]) -> None:
-    for unit in units:
-        flat = fsdp1.flat_of(unit)
-        if flat is not None and fsdp1.is_unreduced(flat):
-            raise RuntimeError(
-                "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
-                "Clip after the backward that runs outside it."
-            )
-        if flat is not None and not fsdp1.is_idle(unit):
-            raise RuntimeError(
-                f"FSDP is in the state {unit.training_state.name}, where its gradients are not the "
-                "reduced shards. Clip after backward has returned, outside summon_full_params."
-            )
+    _check_reduced(*fsdp1.with_flats(units))
+
+
+def _check_reduced(units: list[Any], flats: list[Tensor]) -> None:
+    if fsdp1.any_unreduced(flats):
+        raise RuntimeError(
+            "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
+            "Clip after the backward that runs outside it."
+        )
+    if states := fsdp1.busy_states(units):
+        raise RuntimeError(
+            f"FSDP is in the state {min(states)}, where its gradients are not the "
+            "reduced shards. Clip after backward has returned, outside summon_full_params."
+        )
 
 
 def describe(unit: Any, description: Description) -> None:

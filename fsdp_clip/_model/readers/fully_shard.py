@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -29,11 +30,10 @@ def visit(units: list[Any], survey: Survey, checked: bool) -> None:
                 "step, and clip after it."
             )
         fully_shard.wait_for_reductions(groups)
-    for group in groups:
-        # After a forward, or without reshard_after_backward, a module shows gradless copies.
-        if not group.is_sharded:
-            pairs = fully_shard.hidden_shards(group)
-            survey.replaced.update((id(shown), sharded) for shown, sharded in pairs)
+    # After a forward, or without reshard_after_backward, a module shows gradless copies.
+    for group in filterfalse(attrgetter("is_sharded"), groups):
+        pairs = fully_shard.hidden_shards(group)
+        survey.replaced.update((id(shown), sharded) for shown, sharded in pairs)
 
 
 def _look_inside(units: list[Any], survey: Survey) -> tuple[list[Any], list[Tensor], list[Any]]:

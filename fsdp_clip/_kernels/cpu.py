@@ -41,7 +41,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
     found: list[Tensor] = []
     if max(sizes) > (limit := _SHORT_SQUARES if order == 2 else _SHORT):
         short, long = [size <= limit for size in sizes], [size > limit for size in sizes]
-        found = [_long_power(t, order).pow_(1 / exponent) for t in compress(tensors, long)]
+        found = _long_norms(list(compress(tensors, long)), order)
         slots = [*compress(slots, long), *compress(slots, short)]
         tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
     packs = len(out) == 1 and batch.foreach and batch.form is Form.DENSE
@@ -81,34 +81,60 @@ def _packed(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:
         yield [flattened(tensors[start : start + count])]
 
 
-def _long_power(tensor: Tensor, order: float) -> Tensor:
-    """The sum of |x| ** order, or the largest |x|, as a 0-dim float64 tensor."""
-    if order == math.inf:  # aminmax reads ten times as fast as the inf norm
-        ends = [end for block in _flat_blocks(tensor) for end in block.aminmax()]
-        return torch.stack(ends).abs_().amax().double()
-    if order in (1.0, 2.0) and tensor.dtype != torch.float64:
-        if order == 2:
-            parts = [part for block in _flat_blocks(tensor) for part in _squares(block)]
-        else:  # unlike the 1-norm, `sum` adds pairwise
-            parts = [copy.abs_().sum() for copy in _copies(tensor, torch.float32)]
-        power = torch.stack(parts).sum(dtype=torch.float64)
-        if math.isfinite(power.item()):  # else float32 may have overflowed on finite values
-            return power
+def _long_norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    """The norm of each, as a 0-dim float64 tensor."""
+    if order == math.inf:
+        return list(map(_largest, tensors))
+    if order not in (1.0, 2.0) or tensors[0].dtype == torch.float64:
+        return [_norm_in_float64(tensor, order) for tensor in tensors]
+    found = list(map(_two_norm if order == 2 else _one_norm, tensors))
+    return [
+        norm if math.isfinite(value) else _norm_in_float64(tensor, order)  # float32 may overflow
+        for tensor, norm, value in zip(tensors, found, torch.stack(found).tolist(), strict=True)
+    ]
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    """aminmax reads ten times as fast as the inf norm."""
+    ends = [end for block in _flat_blocks(tensor) for end in block.aminmax()]
+    return torch.stack(ends).abs_().amax().double()
+
+
+def _norm_in_float64(tensor: Tensor, order: float) -> Tensor:
     parts = [copy.abs_().pow_(order).sum() for copy in _copies(tensor, torch.float64)]
-    return torch.stack(parts).sum()
+    return torch.stack(parts).sum().pow_(1 / order)
 
 
-def _squares(flat: Tensor) -> Iterator[Tensor]:
-    row = _ROW if flat.dtype == torch.float32 else _ROW_16_BIT
-    if rest := len(flat) % row:
-        yield vector_norm(flat[-rest:], dtype=torch.float64).square_()
+def _one_norm(tensor: Tensor) -> Tensor:
+    """Unlike torch's 1-norm, `sum` adds pairwise."""
+    parts = [copy.abs_().sum() for copy in _copies(tensor, torch.float32)]
+    return torch.stack(parts).sum(dtype=torch.float64)
+
+
+def _two_norm(tensor: Tensor) -> Tensor:
+    parts = [part for block in _flat_blocks(tensor) for part in _row_wise(block)]
+    return parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))
+
+
+def _row_wise(flat: Tensor) -> Iterator[Tensor]:
+    """The 2-norm of the whole rows of `flat`, and of what is left over."""
+    length, is_float32 = flat.numel(), flat.dtype == torch.float32
+    # Each operator is slow after a long read, so a row that leaves nothing over is worth finding.
+    row = _row_for(length) if is_float32 else _ROW_16_BIT
+    if rest := length % row:
+        yield vector_norm(flat[-rest:], dtype=torch.float64)
         flat = flat[:-rest]
     rows = flat.view(-1, row)
-    if flat.dtype == torch.float32:
-        yield vector_norm(vector_norm(rows, dim=1), dtype=torch.float64).square_()
-    elif len(rows):  # the norm of 16-bit rows would come back rounded to 16 bits
+    if is_float32:
+        yield vector_norm(vector_norm(rows, dim=1), dtype=torch.float64)
+    elif length >= row:  # the norm of 16-bit rows would come back rounded to 16 bits
         mean, variance = row_moments(rows)
-        yield variance.addcmul_(mean, mean).sum(dtype=torch.float64).mul_(row)
+        yield variance.addcmul_(mean, mean).sum(dtype=torch.float64).mul_(row).sqrt_()
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_for(length: int) -> int:
+    return next((row for row in range(_ROW, _ROW // 2, -8) if length % row == 0), _ROW)
 
 
 def _flat_blocks(tensor: Tensor) -> Iterator[Tensor]:

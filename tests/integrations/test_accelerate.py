@@ -26,6 +26,7 @@ from .training import (
     assert_sharded,
     samples,
     shard_under_accelerate,
+    skip_unless_it_can_resume,
     warnings_logged,
 )
 
@@ -111,8 +112,8 @@ def test_a_max_norm_among_the_options_wins():
     run_ranks(2, _own_max_norm)
 
 
-def _resume(device, folder, rule, first):
-    loop = Loop(device, 2)
+def _resume(device, folder, version, rule, first):
+    loop = Loop(device, version)
     clipper = attach(loop.accelerator, max_norm=rule).clipper
     if first:
         loop.accelerator.load_state(folder)
@@ -123,8 +124,8 @@ def _resume(device, folder, rule, first):
     return bits(loop.model), {key: value.tolist() for key, value in clipper.state_dict().items()}
 
 
-def _without_the_state(device, folder):
-    loop = Loop(device, 2)
+def _without_the_state(device, folder, version):
+    loop = Loop(device, version)
     attach(loop.accelerator)
     with pytest.warns(UserWarning, match="the clipper starts afresh"):
         loop.accelerator.load_state(folder)
@@ -133,11 +134,13 @@ def _without_the_state(device, folder):
 @pytest.mark.parametrize(
     "rule", [ZClip(None, warmup_steps=2, z_threshold=0.1), AdaGC(warmup_steps=2)]
 )
-def test_the_state_is_a_file_of_its_own(tmp_path, rule):
-    whole = run_ranks(2, _resume, str(tmp_path), rule, 0)
-    assert run_ranks(2, _resume, str(tmp_path), rule, 4) == whole
+@pytest.mark.parametrize("version", [2, None])
+def test_the_state_is_a_file_of_its_own(tmp_path, version, rule):
+    skip_unless_it_can_resume(version)
+    whole = run_ranks(2, _resume, str(tmp_path), version, rule, 0)
+    assert run_ranks(2, _resume, str(tmp_path), version, rule, 4) == whole
     (tmp_path / "fsdp_clip.pt").unlink()
-    run_ranks(2, _without_the_state, str(tmp_path))
+    run_ranks(2, _without_the_state, str(tmp_path), version)
 
 
 def _parts(device, version, count):

@@ -28,6 +28,7 @@ from .training import (
     logged,
     samples,
     shard_under_accelerate,
+    skip_unless_it_can_resume,
     warnings_logged,
 )
 
@@ -157,6 +158,7 @@ def _resume(device, folder, version, rule, checkpoint):
     ],
 )
 def test_the_state_goes_with_the_checkpoint(tmp_path, version, rule):
+    skip_unless_it_can_resume(version)
     whole = run_ranks(2, _resume, tmp_path / "a", version, rule, None)
     checkpoint = str(tmp_path / "a/checkpoint-4")
     assert run_ranks(2, _resume, tmp_path / "b", version, rule, checkpoint) == whole

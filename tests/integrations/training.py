@@ -5,6 +5,7 @@ import logging
 import math
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -101,6 +102,12 @@ def shard_under_accelerate(accelerator, version, device, layer="Stage"):
         cpu_ram_efficient_loading=False,
         **options,
     )
+
+
+def skip_unless_it_can_resume(version):
+    release = pytest.importorskip("accelerate").__version__
+    if version == 2 and tuple(map(int, release.split(".")[:2])) < (1, 13):
+        pytest.skip("before 1.13, Accelerate loads no optimizer state under fully_shard")
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .._model.selection import Parameters
 from .._ranks.axis import Group
+from .._torch.compiler import traced_if_possible
 from . import eager
 from .tracing import is_tracing, listed, trace
 
 
+@traced_if_possible
 def clip_grad_norm_(
     parameters: Parameters,
     max_norm: float | Tensor,
@@ -52,6 +54,7 @@ def clip_grad_norm_(
     )
 
 
+@traced_if_possible
 def get_total_norm(
     tensors: Tensor | Iterable[Tensor],
     norm_type: float = 2.0,
@@ -76,6 +79,7 @@ def get_total_norm(
     )
 
 
+@traced_if_possible
 def clip_grads_with_norm_(
     parameters: Parameters,
     max_norm: float | Tensor,
@@ -90,6 +94,7 @@ def clip_grads_with_norm_(
     return eager.clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)
 
 
+@traced_if_possible
 def clip_grad_value_(
     parameters: Parameters, clip_value: float, foreach: bool | None = None
 ) -> None:

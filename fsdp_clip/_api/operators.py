@@ -19,6 +19,7 @@ from .._engine.plan import Plan
 from .._engine.shards import Shards
 from .._model.selection import Selection
 from .._model.survey import Survey
+from .._ranks.axis import this_rank
 from . import steps
 
 
@@ -45,7 +46,8 @@ def register(recipe: Recipe) -> str:
     if not _library:
         _library.append(_define())
     # The compiler caches graphs across processes, so the name tells all that shapes the result.
-    handle = f"{len(_recipes)} {recipe.device} {recipe.is_double}"
+    # Its own key lacks the sizes of a DTensor's shard, which differ by rank if they are uneven.
+    handle = f"{len(_recipes)} {this_rank()} {recipe.device} {recipe.is_double}"
     _recipes[handle] = recipe
     return handle
 

@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .modes import never_compiled
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Older compilers cannot hand a module to a function that they run while tracing.
 CAN_TRACE = torch.__version__ >= "2.13"
 _HAS_GROUPS = dist.is_available()
+
+
+def traced_if_possible(function: _F) -> _F:
+    """An older compiler must not even enter `function`, as it raises on some FSDP1 modules."""
+    return function if CAN_TRACE else never_compiled(function)
 
 
 def run_when_traced(function: _F) -> _F:

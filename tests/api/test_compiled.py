@@ -1,12 +1,14 @@
 """The functions inside torch.compile: one graph over many steps, and the eager result."""
 
 import math
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import fsdp_clip
@@ -68,6 +70,20 @@ def _one_graph(device, name, form, backend):
 )
 def test_one_graph_gives_the_eager_result(ranks, name, form, backend):
     ranks(world_size(name), _one_graph, name, form, backend)
+
+
+@traces
+def test_a_second_run_on_uneven_shards_does_not_get_another_ranks_cached_graph(tmp_path):
+    for _ in range(2):
+        run_ranks(2, _cached, tmp_path)
+
+
+def _cached(device, folder):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    model = fully_shard(nn.Linear(2, 3, bias=False), mesh=mesh_of(device, dp=2))
+    model(torch.ones(2)).sum().backward()
+    norm = torch.compile(lambda: clip_grad_norm_(model, 1.0), fullgraph=True)()
+    assert norm.item() == near(6**0.5) and true_norm([model.weight.grad.full_tensor()]) == near(1)
 
 
 def _whole_step(device, backend):

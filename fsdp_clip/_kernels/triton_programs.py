@@ -25,7 +25,7 @@ def _locate(table, count, DTYPE: tl.constexpr):
         started = tl.load(table + 3 * count + middle) <= program
         low = tl.where(started, middle, low)
         high = tl.where(started, high, middle)
-    SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    SIZE: tl.constexpr = 8 if tl.float64 == DTYPE else 4 if tl.float32 == DTYPE else 2
     address, length = tl.load(table + low), tl.load(table + count + low)
     head = tl.minimum((-address & 15) // SIZE, length)
     body = (length - head) // (16 // SIZE) * (16 // SIZE)
@@ -36,7 +36,7 @@ def _locate(table, count, DTYPE: tl.constexpr):
 @triton.jit
 def _tile(address, head, body, tile, DTYPE: tl.constexpr, TILE: tl.constexpr):
     """Pointers and a mask. The hints let the compiler use 16-byte instructions."""
-    SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    SIZE: tl.constexpr = 8 if tl.float64 == DTYPE else 4 if tl.float32 == DTYPE else 2
     start = (address + (head + tile * TILE) * SIZE).to(tl.pointer_type(DTYPE))
     left = tl.minimum(body - tile * TILE, TILE).to(tl.int32)
     offsets = tl.arange(0, TILE)

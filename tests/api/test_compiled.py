@@ -253,7 +253,8 @@ def _with_a_break(device, name):
                 job.loss()  # the module now shows copies, and the call has to be an eager one
         assert step().item() == near(3 * job.true_norm())
         assert_clipped(before, job.true_norm(), 0.1)
-    bad = torch.compile(lambda: clip_grad_norm_(job.model, 1.0, pp_mesh="pp"), backend="aot_eager")
+    params = list(job.model.parameters())
+    bad = torch.compile(lambda: clip_grad_norm_(params, 1.0, pp_mesh="pp"), backend="aot_eager")
     assert "must be a 1-D DeviceMesh" in error_of(TypeError, bad)
 
 

@@ -281,6 +281,9 @@ def test_a_model_is_freed_at_once_and_its_copies_carry_no_plan():
     clip_grad_norm_(net, 1.0)
     clip_grad_norm_(net.parameters(), 1.0)
     assert plain == (list(vars(copy.deepcopy(net))), len(pickle.dumps(net)))
+    gc.collect()  # an old torch leaves a pickle's storages in a cycle
+    clip_grad_norm_(net, 1.0)
+    clip_grad_norm_(net.parameters(), 1.0)
     parts = [weakref.ref(part) for part in (net, net.layers[0], net.gain.untyped_storage())]
     gc.disable()
     try:

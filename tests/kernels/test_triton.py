@@ -277,6 +277,8 @@ def test_an_unknown_choice_of_kernels(monkeypatch):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_they_compile_with_wide_loads_and_without_atomics(target):
+    if target in ("sm_100", "gfx942"):  # an older one lacks the first, and the second's linker
+        pytest.importorskip("triton", minversion="3.4")
     output = run_command(
         sys.executable, "-m", "tests.kernels.compile_for", target, TRITON_INTERPRET="0"
     )

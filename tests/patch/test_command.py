@@ -14,9 +14,10 @@ weight.grad = torch.tensor([3.0, 4.0], dtype=torch.bfloat16)
 norm = clip_grad_norm_(weight, 1.0)
 """
 SURROUNDINGS = """
-import atexit, pickle, sys
+import atexit, os, pickle, sys
+path = [p for p in sys.path if not os.path.basename(p).startswith("tmp")]  # an old FSDP adds one
 class Own: pass
-print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, __package__)
+print(sys.argv, path, __name__, __file__, __spec__ and __spec__.name, __package__)
 print(type(pickle.loads(pickle.dumps(Own()))) is Own, vars(sys.modules["__main__"]) is globals())
 atexit.register(lambda: print(hasattr(sys.modules["__main__"], "Own")))
 """

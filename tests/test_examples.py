@@ -35,7 +35,7 @@ def _run_script(_, script, *args):
 
 def on_two_ranks(script, *args):
     """Like torchrun, without importing the frameworks anew for each rank."""
-    return run_ranks(2, _run_script, script, *args)[0]
+    return run_ranks(2, _run_script, script, *args, deadline=300)[0]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._model.selection import Selection
 from .._torch import fsdp1, modes
+from .._torch.tensors import base_of
 
 # The operations by which a wrapper makes a weight of a parameter. Past any other one lies an
 # activation that a module has kept, which may well come from parameters that were not given.
@@ -48,7 +49,11 @@ def _held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:
     with modes.no_overrides():
-        nodes = [tensor.grad_fn]
+        try:
+            nodes = [tensor.grad_fn]
+        except RuntimeError:  # a view from FSDP1's last forward, whose base has since been stepped
+            tensor = base_of(tensor)
+            nodes = [tensor.grad_fn]
     if nodes[0] is None:
         yield tensor
     while nodes:

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
 supports_foreach = _device_has_foreach_support
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor] = attrgetter("_base")  # of a view
 
 
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
@@ -144,3 +145,15 @@ def test_without_a_process_group(device):
 FAILED: norm nan, unsharded float64 norm nan
   parameters[0]: its gradient is not finite, seen from rank 0.""",
     )
+
+
+def _after_the_step(device, name):
+    job = build(name, device).backward()
+    torch.optim.SGD(job.model.parameters(), lr=0.1).step()
+    report = fsdp_clip.validate(job.model)
+    assert report.ok and report.norm == near(job.true_norm())
+
+
+@pytest.mark.parametrize("name", ["fsdp1-full_shard", "fsdp1-no_shard", "fsdp1-shard_grad_op-orig"])
+def test_after_the_optimizers_step(ranks, name):
+    ranks(2, _after_the_step, name)

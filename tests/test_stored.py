@@ -1,4 +1,4 @@
-"""What users stored with an earlier release still opens. tests/data/release_1 tells its making."""
+"""What users stored with an earlier release still opens. Each write.py in tests/data tells how."""
 
 import copy
 import math
@@ -26,8 +26,9 @@ NINE_KEYS = set(torch.load(FOLDER.parent / "state_format_1.pt"))
 *_, THRESHOLD_AFTER_9 = transcription([1, 2, 4, 30, 9], None, warmup_steps=3)
 
 
-def stored(name):
-    return pickle.loads(pickle.loads((FOLDER / "objects.pkl").read_bytes())[name])
+def stored(name, release=1):
+    objects = FOLDER.with_name(f"release_{release}") / "objects.pkl"
+    return pickle.loads(pickle.loads(objects.read_bytes())[name])
 
 
 def fill(params, norm):
@@ -69,6 +70,34 @@ def test_a_pickled_clipper_of_a_list_keeps_its_options():
     assert "2 steps in a row" in error_of(RuntimeError, clipper.clip_)
 
 
+@pytest.mark.parametrize("name", ["adagc", "members", "autoclip", "list"])
+def test_a_clipper_of_the_second_release_takes_the_step_that_it_took_there(name):
+    pickled, state, metrics = stored(name, release=2)
+    net, clipper = pickle.loads(pickled)
+    torch.testing.assert_close(clipper.state_dict(), state, rtol=0, atol=0)
+    assert hasattr(clipper, "note") == (name == "autoclip")
+    for _ in range(2):  # from the pickle, and then from the state
+        fill(net.parameters(), 9)
+        assert clipper.clip_().metrics() == near(metrics)
+        clipper.load_state_dict(state)
+
+
+def test_the_reports_of_the_second_release():
+    result, incident = stored("result", release=2), stored("incident", release=2)
+    assert result.skipped and result.scales["1"].item() == near(1 / math.sqrt(32))
+    assert result.metrics()["grad_norm/0"] == near(math.sqrt(32))
+    assert str(incident).startswith("Step 1 was skipped (spike): its norm of 8 is above")
+
+
+def _fit_with_second_callback(device):
+    from .integrations.test_lightning import Task, make_trainer
+
+    callback, task = stored("callback", release=2), Task()
+    make_trainer(device, "auto", callback, max_steps=2).fit(task)
+    assert task.logged[-1]["grad_norm/model.head"] > 0
+    assert callback.state_dict()["skip_above.recorded"] == 2
+
+
 def _fit_with_stored_callback(device):
     from .integrations.test_lightning import Task, make_trainer
 
@@ -82,6 +111,7 @@ def _fit_with_stored_callback(device):
 def test_a_pickled_lightning_callback():
     pytest.importorskip("lightning")
     run_ranks(1, _fit_with_stored_callback)
+    run_ranks(1, _fit_with_second_callback)
 
 
 def _load_checkpoint(_):

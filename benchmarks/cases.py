@@ -9,11 +9,10 @@ from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
-from models import Experts, Workload
+from models import Experts, Workload, split_mlps
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fsdp_clip
 
@@ -63,8 +62,9 @@ def clipper(workload, name="GradClipper", **options):
 
 
 def with_triton(contender):
-    """On a GPU, the same call through our Triton kernels."""
-    if not (contender.workload.batch.is_cuda and find_spec("triton")):
+    """On a GPU, or under Triton's interpreter, the same call through our Triton kernels."""
+    can_run = contender.workload.batch.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if not (can_run and find_spec("triton")):
         return []
 
     def clip(limit):
@@ -102,10 +102,11 @@ def adagc_on_dtensors(workload, clips):
     return Contender("AdaGC on DTensors", clip, workload)
 
 
-def torch_peer(workload, as_module=False, order=2.0):
+def torch_peer(workload, order=2.0):
+    """It always gets a ready list, which is its fastest form."""
+
     def clip(limit):
-        params = workload.model.parameters() if as_module else workload.parameters
-        norm = torch.nn.utils.clip_grad_norm_(params, limit, order, foreach=True)
+        norm = torch.nn.utils.clip_grad_norm_(workload.parameters, limit, order, foreach=True)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     return Contender("torch", clip, workload, order)
@@ -130,19 +131,38 @@ def tiny_list(models):
 
 def tiny_module(models):
     tiny = models.fsdp2()
-    return Case([ours(tiny, True), torch_peer(tiny, True), fsdp1_peer(models.fsdp1())])
+    first = ours(tiny, True)
+    return Case([first, torch_peer(tiny), fsdp1_peer(models.fsdp1()), *with_triton(first)])
 
 
 def tiny_clipper(models):
     tiny = models.fsdp2()
     tracking = clipper(tiny, 'track="layers"', track="layers")
     function = ours(tiny, True, name="the function")
-    return Case([clipper(tiny), torch_peer(tiny, True), function, tracking])
+    return Case([clipper(tiny), torch_peer(tiny), function, tracking])
 
 
 def tiny_fsdp1(models, **options):
     tiny = models.fsdp1(**options)
     return Case([ours(tiny, True), fsdp1_peer(tiny)])
+
+
+def tiny_plain(models, as_module):
+    tiny = models.plain()
+    return Case([ours(tiny, as_module), torch_peer(tiny)])
+
+
+def real(models):
+    workload = models.language_model()
+    tracking = clipper(workload, 'track="layers"', track="layers")
+    others = [ours(workload, name="as a list"), tracking]
+    return Case([ours(workload, True), torch_peer(workload), *others])
+
+
+def real_fsdp1(models):
+    workload = models.padded_fsdp1()
+    tracking = clipper(workload, 'track="layers"', track="layers")
+    return Case([ours(workload, True), fsdp1_peer(workload), tracking])
 
 
 def tiny_idle(models):
@@ -155,7 +175,7 @@ def tiny_idle(models):
         return fsdp_clip.clip_grad_norm_(params, limit, **_groups())
 
     others = [ours(tiny, name="as a list"), Contender("as a filtered list", filtered, tiny)]
-    return Case([ours(tiny, True), torch_peer(tiny, True), *others])
+    return Case([ours(tiny, True), torch_peer(tiny), *others])
 
 
 def large(models, order=2.0, clips=False, dtype=None):
@@ -167,7 +187,7 @@ def large(models, order=2.0, clips=False, dtype=None):
 
 def tiny_adagc(models):
     tiny = models.fsdp2()
-    first, peers = adagc(tiny, True), [torch_peer(tiny, True), adagc_on_dtensors(tiny, True)]
+    first, peers = adagc(tiny, True), [torch_peer(tiny), adagc_on_dtensors(tiny, True)]
     return Case([first, *peers, *with_triton(first)])
 
 
@@ -194,7 +214,7 @@ def still_optimizer(workload):
 def whole_step(models, size):
     """Forward, backward, clip and fused AdamW."""
     workload = models.fsdp2() if size == "tiny" else models.large(tokens=models.tokens)
-    contenders = [ours(workload, True), torch_peer(workload, True), clipper(workload)]
+    contenders = [ours(workload, True), torch_peer(workload), clipper(workload)]
     contenders += [*titan_peers(workload), Contender("no clip", lambda limit: None, workload)]
     optimizer = still_optimizer(workload)
     return Case([then_step(each, optimizer) for each in contenders], whole_step=True)
@@ -234,9 +254,10 @@ def large_step(models):
     return Case([Contender(name, call, workload) for name, call in named.items()])
 
 
-def many(models):
+def many(models, as_module=False):
     sizes = {"2,000 tensors": 20, "20,000 tensors": 200}
-    return Case([ours(models.scales(units, 100, 8), name=name) for name, units in sizes.items()])
+    workloads = {name: models.scales(units, 100, 8) for name, units in sizes.items()}
+    return Case([ours(each, as_module, name=name) for name, each in workloads.items()])
 
 
 def one_shard(models):
@@ -247,9 +268,7 @@ def one_shard(models):
 def with_tp(models, stages=1):
     mesh = models.mesh(pp=stages, dp=models.world // stages // 2, tp=2)
     model = models.layers(4)
-    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
-    for layer in model:
-        parallelize_module(layer.mlp, mesh["tp"], plan)
+    split_mlps(model, mesh["tp"])
     workload = models.fsdp2(model, mesh=mesh["dp"])
     if stages == 1:
         return Case([ours(workload), *titan_peers(workload)])
@@ -278,6 +297,10 @@ SPEED = {
     "tiny-clipper": tiny_clipper,
     "tiny-fsdp1": tiny_fsdp1,
     "tiny-fsdp1-orig": functools.partial(tiny_fsdp1, use_orig_params=True),
+    "plain-list": functools.partial(tiny_plain, as_module=False),
+    "plain-module": functools.partial(tiny_plain, as_module=True),
+    "real": real,
+    "real-fsdp1": real_fsdp1,
     "tiny-idle": tiny_idle,
     "tiny-adagc": tiny_adagc,
     "tiny-training": functools.partial(whole_step, size="tiny"),
@@ -291,6 +314,7 @@ SPEED = {
     "large-training": functools.partial(whole_step, size="large"),
     "large-blame": large_blame,
     "many": many,
+    "many-module": functools.partial(many, as_module=True),
     "bf16-shard": one_shard,
 }
 # These need a multiple of four ranks.

@@ -1,4 +1,4 @@
-"""The sharded models that the benchmark trains."""
+"""The models that the benchmark trains."""
 
 import functools
 import math
@@ -12,16 +12,32 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+
+class Block(nn.Module):
+    """Nine tiny tensors, whose arithmetic costs next to nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(7))
+        self.first, self.last = nn.RMSNorm(16), nn.RMSNorm(16)
+
+    def forward(self, x):
+        for linear in self.linears:
+            x = x + 0.1 * linear(self.first(x))
+        return self.last(x)
 
 
 class Layer(nn.Module):
     """The nine tensors of a Llama layer, in its modules."""
 
-    def __init__(self, width):
+    def __init__(self, width, hidden=None):
         super().__init__()
-        linear = functools.partial(nn.Linear, width, width, bias=False)
-        self.attention = nn.ModuleDict({name: linear() for name in ("q", "k", "v", "o")})
-        self.mlp = nn.ModuleDict({name: linear() for name in ("gate", "up", "down")})
+        linear, hidden = functools.partial(nn.Linear, bias=False), hidden or width
+        self.attention = nn.ModuleDict({name: linear(width, width) for name in "qkvo"})
+        self.mlp = nn.ModuleDict({name: linear(width, hidden) for name in ("gate", "up")})
+        self.mlp["down"] = linear(hidden, width)
         self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
 
     def forward(self, x):
@@ -29,6 +45,31 @@ class Layer(nn.Module):
         x = x + a.o(a.q(h).tanh() * a.k(h).tanh() * a.v(h))
         h = self.norm2(x)
         return x + m.down(m.gate(h).tanh() * m.up(h))
+
+
+class LanguageModel(nn.Module):
+    """In bf16, with a tied head, frozen keys, and a width that leaves shards uneven."""
+
+    width = 17
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(self.width, self.width, bias=False)
+        self.layers = nn.Sequential(*(Layer(self.width, 16) for _ in range(32)))
+        self.head = nn.Linear(self.width, self.width)
+        self.head.weight = self.embed.weight
+        for layer in self.layers:
+            layer.attention.k.requires_grad_(False)
+        self.bfloat16()
+
+    def forward(self, x):
+        return self.head(self.layers(self.embed(x)))
+
+
+def split_mlps(layers, mesh):
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    for layer in layers:
+        parallelize_module(layer.mlp, mesh, plan)
 
 
 class Scales(nn.Module):
@@ -51,10 +92,10 @@ class Experts(nn.Module):
 
 
 class Workload:
-    """A sharded model, and this rank's batch for it."""
+    """A model, and this rank's batch for it."""
 
-    def __init__(self, model, width, data_rank, tokens=4):
-        self.model, self.parameters = model, list(model.parameters())
+    def __init__(self, model, width, data_rank, tokens=4, sharded=True):
+        self.model, self.parameters, self.sharded = model, list(model.parameters()), sharded
         self.idle_share, self._random = 0.0, random.Random(0)
         torch.manual_seed(1 + data_rank)
         self.batch = torch.randn(tokens, width).to(self.parameters[0].device)
@@ -62,7 +103,8 @@ class Workload:
     def backward(self):
         """Make new gradients. `idle_share` of them, others each time, are then dropped."""
         self.model.zero_grad()
-        self.model(self.batch.to(self.parameters[0].dtype)).float().square().mean().backward()
+        output = self.model(self.batch.to(self.parameters[0].dtype)).float()
+        (output - self.batch[:, :1]).square().mean().backward()
         idle = round(self.idle_share * len(self.parameters))
         for param in self._random.sample(self.parameters, idle):
             param.grad = None
@@ -79,21 +121,49 @@ class Models:
         names = tuple(sizes)
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=names)
 
-    def layers(self, depth=32, width=16, dtype=None):
+    def blocks(self):
+        torch.manual_seed(0)
+        return nn.Sequential(*(Block() for _ in range(32))).to(self.device)
+
+    def plain(self):
+        return Workload(self.blocks(), 16, 0, sharded=False)
+
+    def layers(self, depth, width=16, dtype=None):
         torch.manual_seed(0)
         with self.device:
             return nn.Sequential(*(Layer(width) for _ in range(depth))).to(dtype)
 
     def fsdp2(self, model=None, width=16, mesh=None, tokens=4):
-        model, mesh = model or self.layers(), mesh or self.mesh(dp=self.world)
+        model, mesh = model or self.blocks(), mesh or self.mesh(dp=self.world)
         for layer in model:
             fully_shard(layer, mesh=mesh)
         return Workload(fully_shard(model, mesh=mesh), width, mesh.get_local_rank(), tokens)
 
     def fsdp1(self, **options):
-        policy = ModuleWrapPolicy({Layer})
-        model = FSDP(self.layers(), auto_wrap_policy=policy, device_id=self.device, **options)
-        return Workload(model, 16, dist.get_rank())
+        return Workload(self._wrap(self.blocks(), **options), 16, dist.get_rank())
+
+    def _wrap(self, model, **options):
+        policy = ModuleWrapPolicy({Block, Layer})
+        return FSDP(model, auto_wrap_policy=policy, device_id=self.device, **options)
+
+    def language_model(self):
+        """Tensor parallelism splits its MLPs, and fully_shard the rest, over the same ranks."""
+        torch.manual_seed(0)
+        model, mesh = LanguageModel().to(self.device), self.mesh(all=self.world)
+        split_mlps(model.layers, mesh)
+        split = {param for layer in model.layers for param in layer.mlp.parameters()}
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh, ignored_params=split)
+        return Workload(model, model.width, 0)
+
+    def padded_fsdp1(self):
+        """The same model. A flat parameter cannot be frozen in part, so whole layers are."""
+        torch.manual_seed(0)
+        model = LanguageModel().to(self.device).requires_grad_(True)
+        model.layers[:4].requires_grad_(False)
+        for layer in model.layers:
+            layer.norm1 = nn.Identity()  # which leaves each unit an odd number of elements
+        return Workload(self._wrap(model), model.width, dist.get_rank())
 
     def large(self, dtype=None, tokens=4):
         depth, elements = 8, self.megabytes * 1e6 / 4 * self.world

@@ -12,6 +12,7 @@ import random
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -19,7 +20,19 @@ import torch.distributed as dist
 from cases import LAYOUTS, SPEED, Contender
 from models import Models
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Collectives(TorchDispatchMode):
+    """Counts them. torch's CommDebugMode would need numpy."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # so that we see what DTensor makes of it
+        self.count += "c10d" in func.namespace and "all" in func.__name__
+        return func(*args, **(kwargs or {}))
 
 
 def shards(parameters):
@@ -29,13 +42,15 @@ def shards(parameters):
 
 @torch.no_grad()
 def exact_norm(contender, stages, device):
-    """In float64. A plain gradient here is a shard of FSDP1, whose padding is zero."""
+    """In float64. In a sharded model, a plain gradient is FSDP1's shard, whose padding is zero."""
     parameters, order = contender.workload.parameters, contender.order
     stage_size = dist.get_world_size() / stages
     total = torch.zeros((), dtype=torch.float64, device=device)
     with_grads = [param for param in parameters if param.grad is not None]
     for param, shard in zip(with_grads, shards(parameters), strict=True):
-        copies = stage_size / param.device_mesh.size() if isinstance(param, DTensor) else 1
+        copies = 1 if contender.workload.sharded else stage_size
+        if isinstance(param, DTensor):
+            copies = stage_size / param.device_mesh.size()
         for block in shard.flatten().split(2**22) if shard.numel() else ():
             if order == math.inf:
                 total = total.maximum(block.abs().max())
@@ -46,7 +61,7 @@ def exact_norm(contender, stages, device):
 
 
 def floor_for(case, device):
-    """One plain read of the gradients, one bare all-reduce, and one multiply if the step clips."""
+    """One plain read of the gradients, a bare all-reduce and a multiply, where those are needed."""
     workload = case.contenders[0].workload
     size = sum(shard.nbytes for shard in shards(workload.parameters))
     data = torch.randn(size // 4, device=device)
@@ -54,7 +69,8 @@ def floor_for(case, device):
 
     def clip(limit):
         data.sum()
-        dist.all_reduce(scalar)
+        if workload.sharded:
+            dist.all_reduce(scalar)
         if case.clips:
             data.mul_(factor)
 
@@ -86,8 +102,7 @@ class Trial:
         self.seconds = []  # for each call: the calling thread's CPU time, and the wall time
 
     def call(self):
-        with torch.no_grad():
-            return self.contender.clip(self.limit)
+        return self.contender.clip(self.limit)
 
     def wait(self):
         if self.device.type == "cuda":
@@ -96,8 +111,10 @@ class Trial:
     def time(self):
         if not self.case.whole_step:
             self.backward()
-        dist.barrier()
+        if self.device.type == "cuda":  # where wall time counts, so the ranks start together
+            dist.barrier()
         self.wait()
+        bytes(4000)  # glibc tidies up after the backward now, and not in the contender's time
         wall, cpu = time.perf_counter(), time.thread_time()
         if self.case.whole_step:
             self.backward()
@@ -111,11 +128,11 @@ class Trial:
     def inspect(self):
         self.backward()
         exact = exact_norm(self.contender, self.case.stages, self.device)
-        with CommDebugMode() as communication:
+        with Collectives() as collectives:
             norm = self.call()
         self.backward()
         return {
-            "collectives": communication.get_total_counts(),
+            "collectives": collectives.count,
             "extra_mib": peak_bytes(self.call, self.device) / 2**20,
             "error": 0.0 if norm is None else abs(norm.item() / exact - 1),
         }
@@ -143,9 +160,10 @@ def run_case(case, device, seconds, progress):
         progress(f"round {index + 1} of {rounds}")
         for trial in order.sample(trials, len(trials)):
             trial.time()
-    times = torch.tensor([trial.seconds[2:] for trial in trials], device=device)
-    dist.all_reduce(times, dist.ReduceOp.MAX)  # a step waits for its slowest rank
-    cpu, wall = times.unbind(2)
+    own = torch.tensor([trial.seconds[2:] for trial in trials], device=device)
+    by_rank = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(by_rank, own)
+    cpu, wall = torch.cat(by_rank, dim=1).unbind(2)
     return [
         {
             "contender": trial.contender.name,
@@ -203,6 +221,7 @@ def main():
         torch.cuda.set_device(device)
     torch.set_num_threads(1)
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # about the peers
+    warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # on one rank
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is chatty
     dist.init_process_group(backend)
     leader = dist.get_rank() == 0

@@ -2,6 +2,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TORCH=${TORCH:-2.13.0}
+python=python  # what `launch` runs
 
 # use_environment NAME EXTRAS [PINS]: activate .venv-NAME-TORCH, after installing whatever it lacks.
 use_environment() {
@@ -18,6 +19,6 @@ use_environment() {
 
 # launch RANKS SCRIPT [ARGUMENTS]
 launch() {
-    OMP_NUM_THREADS=1 python -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
+    OMP_NUM_THREADS=1 "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
         --nproc-per-node="$1" "${@:2}"
 }

@@ -1,8 +1,6 @@
 """What only a real GPU can show. Each test runs on one GPU, and again on two ranks."""
 
-import contextlib
 import math
-import warnings
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch.distributed as dist
 
 from fsdp_clip import GradClipper, ZClip, clip_grad_norm_
 
+from .support.accelerator import capture, expect_syncs
 from .support.layouts import build, mesh_of, shard, start, wrap
 from .support.oracle import (
     ORDERS,
@@ -25,19 +24,6 @@ from .support.oracle import (
 worlds = pytest.mark.parametrize("world", [1, 2])
 
 
-@contextlib.contextmanager
-def expect_syncs(count):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    syncs = [w for w in caught if "called a synchronizing" in str(w.message)]
-    assert len(syncs) == count, [(w.filename, w.lineno) for w in syncs]
-
-
 def _job(device, version=2, **options):
     job = start(device, options={"process_group": dist.group.WORLD})
     if version == 1:
@@ -51,16 +37,16 @@ def _job(device, version=2, **options):
 def _syncs(device, version):
     job = _job(device, version)
     for order in ORDERS:
-        with expect_syncs(0):
+        with expect_syncs(device, 0):
             norm = clip_grad_norm_(job.model, 1e9, order, **job.options)
         assert norm.item() == near(job.true_norm(order))
-    with expect_syncs(1):
+    with expect_syncs(device, 1):
         clip_grad_norm_(job.model, 1e9, error_if_nonfinite=True, **job.options)
 
     fused = torch.optim.AdamW(job.model.parameters(), fused=True)
     plain = torch.optim.SGD(job.model.parameters())
     fused.step()
-    scaler = torch.amp.GradScaler()
+    scaler = torch.amp.GradScaler(device.type)
     for options, optimizer, count in (
         ({"track": "layers", "skip_above": 5.0}, fused, 0),
         ({"track": "parameters", "norm_type": math.inf}, fused, 0),
@@ -70,9 +56,9 @@ def _syncs(device, version):
     ):
         clipper = GradClipper(job.model, ZClip(), **options, **job.options)
         for given in (None, scaler):
-            with expect_syncs(count):
+            with expect_syncs(device, count):
                 result = clipper.step(optimizer, given)
-        with expect_syncs(1):
+        with expect_syncs(device, 1):
             result.metrics()
 
 
@@ -85,7 +71,7 @@ def test_host_syncs(gpu_ranks, world, version):
 def _offloaded(device):
     job = _job(device, offload_policy=torch.distributed.fsdp.CPUOffloadPolicy())
     before = snapshot(job.model.parameters())
-    with expect_syncs(1):
+    with expect_syncs(device, 1):
         norm = clip_grad_norm_(job.model, 0.1, error_if_nonfinite=True, **job.options)
     assert norm.device.type == "cpu" and norm.item() == near(job.true_norm())
     assert_clipped(before, job.true_norm(), 0.1)
@@ -105,19 +91,12 @@ def _captured(device):
         lambda: clip_grad_norm_(job.model, 0.1, **job.options),
         lambda: clipper.clip_().total_norm,
     ):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            call()
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph, stream=stream):
-            result = call()
+        replay = capture(device, call)
         for factor in (1.0, 7.0, 0.001):
             for grad, source in zip(grads, original, strict=True):
                 grad.copy_(source * factor)
             before = snapshot(job.model.parameters())
-            graph.replay()
-            assert result.item() == near(norm * factor)
+            assert replay().item() == near(norm * factor)
             assert_clipped(before, norm * factor, 0.1)
     assert clipper.state_dict()["accepted_steps"] == 4
 

@@ -1,0 +1,61 @@
+"""Host syncs and CUDA graphs, each with a stand-in for a CPU that poses as an accelerator."""
+
+import contextlib
+import inspect
+import warnings
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class _ValueReads(TorchFunctionMode):
+    """Notes where the library reads a tensor's value, which on a GPU is a sync."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        caller = inspect.currentframe().f_back
+        reads = func.__name__ in ("item", "tolist", "__bool__", "__int__", "__float__")
+        if reads and caller.f_globals["__name__"].startswith("fsdp_clip."):
+            self.places.append((caller.f_code.co_filename, caller.f_lineno))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def expect_syncs(device, count):
+    if device.type == "cpu":
+        with _ValueReads() as reads:
+            yield
+        assert len(reads.places) == count, reads.places
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs = [w for w in caught if "called a synchronizing" in str(w.message)]
+    assert len(syncs) == count, [(w.filename, w.lineno) for w in syncs]
+
+
+def capture(device, call):
+    """Warm `call` up, and return a function that replays it. The CPU can only call it again."""
+    if device.type == "cpu":
+        call()
+        return call
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay

@@ -8,10 +8,10 @@ from ._api.functions import (
     get_total_norm,
 )
 from ._api.marks import mark_sharded, mark_tied
-from ._api.validate import ValidationReport, validate
+from ._diagnose.explain import Explanation
+from ._diagnose.incidents import Incident
+from ._diagnose.validate import ValidationReport, validate
 from ._guard.clipper import GradClipper
-from ._guard.explain import Explanation
-from ._guard.incidents import Incident
 from ._guard.result import ClipResult
 from ._patch.patch import patch
 from ._rules.adagc import AdaGC

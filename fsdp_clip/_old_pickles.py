@@ -7,10 +7,10 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ._api.validate import ValidationReport
+from ._diagnose.explain import Explanation
+from ._diagnose.validate import ValidationReport
 from ._engine.labelers import layer_of
 from ._guard.clipper import GradClipper
-from ._guard.explain import Explanation
 from ._guard.result import ByLabel, ClipResult
 from ._guard.state import COUNTS
 from ._rules.zclip import STATISTICS, ZClip

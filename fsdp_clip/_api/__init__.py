@@ -1,1 +1,1 @@
-"""The public functions: clipping, eagerly and in a compiled graph, the marks, and `validate`."""
+"""The public functions: clipping, and the marks."""

@@ -10,15 +10,15 @@ from torch import Tensor
 from .._base.arguments import non_negative, norm_limit, norm_order, number, scalar
 from .._base.entry import entry_point
 from .._base.warn import warn_once
-from .._engine.gradients import Gradients
+from .._engine.gradients import Gradients, gradients_of
+from .._engine.measure import total_norm
 from .._engine.missed import warn_if_missed
-from .._engine.plan import Request, plan_for
+from .._engine.scale import clamp_, clip_
+from .._model.model import Model
 from .._model.selection import Parameters, Selection, selection_of
-from .._model.survey import Survey
 from .._ranks.axis import Group
 from .._ranks.layout import Scope
 from .._torch.fsdp1 import FLATTENED
-from . import steps
 
 
 @entry_point
@@ -32,12 +32,11 @@ def clip_grad_norm_(
     process_group: Group | None,
 ) -> Tensor:
     limit, order = norm_limit(max_norm), norm_order(norm_type)
-    survey, scope = Survey(selection_of(parameters)), Scope.of(pp_mesh, process_group)
-    plan = plan_for(survey, Request(scope, by_parameter=order <= 0))
-    gradients = Gradients(survey, plan, foreach)
+    model, scope = Model(selection_of(parameters)), Scope.of(pp_mesh, process_group)
+    gradients = gradients_of(model, scope, foreach, by_parameter=order <= 0)
     warn_if_missed(gradients, scope.pipelined)
-    norm, result = steps.total_norm(gradients, order, error_if_nonfinite)
-    steps.clip_(gradients, limit, norm)
+    norm, result = total_norm(gradients, order, error_if_nonfinite)
+    clip_(gradients, limit, norm)
     return result
 
 
@@ -63,32 +62,31 @@ def get_total_norm(
             "norm of this rank's shards. GradClipper(model, ..., track_weights=True) gives the "
             "norm of the weights, and clip_grad_norm_(model, math.inf) that of the gradients."
         )
-    survey = Survey(selection, as_values=True)
-    plan = plan_for(survey, Request(Scope.of(pp_mesh, process_group)))
-    return steps.total_norm(Gradients(survey, plan, foreach), order, error_if_nonfinite)[1]
+    model, scope = Model(selection, as_values=True), Scope.of(pp_mesh, process_group)
+    _, result = total_norm(gradients_of(model, scope, foreach), order, error_if_nonfinite)
+    return result
 
 
 @entry_point
 def clip_grads_with_norm_(
-    parameters: Parameters, max_norm: float | Tensor, total_norm: Tensor, foreach: bool | None
+    parameters: Parameters, max_norm: float | Tensor, given: Tensor, foreach: bool | None
 ) -> None:
     limit = norm_limit(max_norm)
     gradients = _local_gradients(parameters, foreach)
-    if isinstance(total_norm, Tensor):
-        norm = scalar(total_norm, "total_norm")
+    if isinstance(given, Tensor):
+        norm = scalar(given, "total_norm")
     else:
-        norm = torch.tensor(number(total_norm, "total_norm"), dtype=torch.float64, device="cpu")
-    steps.clip_(gradients, limit, norm)
+        norm = torch.tensor(number(given, "total_norm"), dtype=torch.float64, device="cpu")
+    clip_(gradients, limit, norm)
 
 
 @entry_point
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None) -> None:
     bound = non_negative(clip_value, "clip_value")
-    steps.clamp_(_local_gradients(parameters, foreach), bound)
+    clamp_(_local_gradients(parameters, foreach), bound)
 
 
 def _local_gradients(parameters: Parameters, foreach: bool | None) -> Gradients:
-    survey = Survey(Selection(parameters))
-    gradients = Gradients(survey, plan_for(survey, Request()), foreach)
+    gradients = gradients_of(Model(Selection(parameters)), None, foreach)
     warn_if_missed(gradients, pipelined=True)  # without pp_mesh, this may be an empty stage
     return gradients

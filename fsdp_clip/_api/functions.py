@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from .._compile.tracing import is_tracing, listed, trace
 from .._model.selection import Parameters
 from .._ranks.axis import Group
 from .._torch.compiler import traced_if_possible
 from . import eager
-from .tracing import is_tracing, listed, trace
 
 
 @traced_if_possible
@@ -73,7 +73,8 @@ def get_total_norm(
     if is_tracing(norm_type) and norm_type > 0:
         tensors = listed(tensors)
         if (call := trace(tensors, foreach, (pp_mesh, process_group), as_values=True)) is not None:
-            return call.total_norm(norm_type, error_if_nonfinite)[1]
+            _, result = call.total_norm(norm_type, error_if_nonfinite)
+            return result
     return eager.get_total_norm(
         tensors, norm_type, error_if_nonfinite, foreach, pp_mesh, process_group
     )

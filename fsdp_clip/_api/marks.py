@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .._base import memo
 from .._model import marks
-from .._model.describe import describe
+from .._model.describe import unmarked_pieces
 from .._model.marks import COMPLETE, SHARDED, TIED, Marks
+from .._model.model import Model
+from .._model.pieces import homes_in
 from .._model.selection import Parameters, Selection
-from .._model.survey import Survey
 from .._ranks.axis import Axis, Group, axis_from_argument
 from .._ranks.layout import REPLICA, Layout
 
@@ -31,7 +31,6 @@ def mark_tied(parameters: Parameters, group: Group) -> None:
 
 
 def _mark(parameters: Parameters, kind: str, group: Group) -> None:
-    memo.refresh()
     axis = axis_from_argument(group, "group")
     selection = Selection(parameters)
     if any(tensor.is_meta for tensor in selection.tensors):
@@ -39,24 +38,21 @@ def _mark(parameters: Parameters, kind: str, group: Group) -> None:
             "A mark on a meta parameter would be lost when it is materialised. Mark its module, "
             "or mark the parameter after to_empty."
         )
-    survey, mark = Survey(selection, checked=False), marks.make(kind, axis)
-    description = describe(survey, any_subset=True)
+    model, mark = Model(selection, checked=False), marks.make(kind, axis)
     updates: list[tuple[object, Marks]] = [
-        (module, _extended(module, REPLICA, mark, axis)) for module in description.prefixes
+        (module, _extended(module, REPLICA, mark, axis)) for module in homes_in(selection.roots)
     ]
-    for piece in description.pieces:
-        param, base = survey.parameters[piece.position], piece.base
+    for piece in unmarked_pieces(model, any_subset=True):
+        param, base = model.parameters[piece.position], piece.layout
         # For parameters without their unit, a mark for the unit's own group is what we advise.
-        if piece.in_fsdp1 and description.outer_units and marks.repeats(axis, base):
+        if piece.came_without_unit and marks.repeats(axis, base):
             base = REPLICA
         own = _extended(param, base, mark, axis)
-        if piece.in_fsdp1:  # write down what the unit knows, for a copy that has none
-            known = () if base is REPLICA else (marks.make(SHARDED, each) for each in base.split)
+        if piece.fsdp1_unit:  # write down what the unit knows, for a copy that has none
+            known = [marks.make(SHARDED, each) for each in base.split]
             own = marks.union(own, known, [COMPLETE])
         updates.append((param, own))
-    for owner, own in updates:
-        vars(owner)[marks.ATTRIBUTE] = own
-    memo.invalidate()
+    marks.write(updates)
 
 
 def _extended(owner: object, base: Layout, mark: str, axis: Axis) -> Marks:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from .._torch import modes
-from . import memo
 
 _T = TypeVar("_T")
 
 CPU = torch.device("cpu")
+_MOST_KEPT = 64
+
+_constants: dict[Hashable, Any] = {}
 _captured: dict[int, object] = {}
 
 
@@ -71,24 +73,34 @@ def kept(
     key: Hashable,
     device: torch.device,
     make: Callable[[], _T],
-    home: dict[Hashable, Any] | None = None,
-    size: int = 0,
+    store: dict[Hashable, Any] = _constants,
 ) -> _T:
-    """Tensors on `device` that later calls reuse. They live in `home`, or else in the memo."""
-    module = None if device == CPU else getattr(torch, device.type, None)
-    fake = modes.fake_mode()
-    has_streams = module and fake is None and hasattr(module, "current_stream")
-    key = key, device, fake or (module and has_streams and module.current_stream(device))
-    value = memo.recall(key) if home is None else home.get(key)
-    if value is not None:
-        _outlive_capture(value, device)
-        return value
-    with torch.inference_mode(False):
-        value = make()
-    # What is made during a capture holds no values until the graph is replayed.
-    if not _outlive_capture(value, device):
-        memo.store(key, value, size=size) if home is None else home.update({key: value})
+    """Tensors on `device` that later calls on the same stream reuse.
+
+    `store` forgets what it has used least recently. By default it is one that all threads share,
+    for tensors that nobody writes to.
+    """
+    key = key, device, _stream_of(device)
+    value = store.pop(key, None)
+    if value is None:
+        with torch.inference_mode(False):
+            value = make()
+        if _outlive_capture(value, device):  # it holds no values until the graph is replayed
+            return value
+        for old in list(store)[:-_MOST_KEPT]:
+            store.pop(old, None)
+    store[key] = value
+    _outlive_capture(value, device)
     return value
+
+
+def _stream_of(device: torch.device) -> Hashable:
+    """The current stream or, as its tensors are of no use outside it, the FakeTensorMode."""
+    fake = modes.fake_mode()
+    if fake is not None or device == CPU:
+        return fake
+    module = getattr(torch, device.type, None)
+    return module.current_stream(device) if module and hasattr(module, "current_stream") else None
 
 
 def _is_real_cuda(device: torch.device) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import torch
 
 from .._torch import modes
-from . import memo
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -20,7 +19,6 @@ def entry_point(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        memo.refresh()
         with torch.set_grad_enabled(False), modes.no_autocast():
             if not modes.profiler_is_on():
                 return function(*args, **kwargs)

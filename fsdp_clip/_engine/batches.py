@@ -2,112 +2,166 @@
 
 Both FSDP versions cut a unit's gradients out of one buffer. Joined, they are about one tensor a
 unit, and every later step is that much shorter. Gradients are new after every backward, so this
-is worked out in every call.
+is worked out in every call, in passes that run in C.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import compress, count, islice
-from operator import add, attrgetter, le, ne, or_, sub
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress, count, groupby, pairwise, repeat
+from operator import add, is_not, le, ne, not_, or_
+from types import NoneType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._base.passes import each, pick
 from .._kernels.batch import Batch, Form
 from .._kernels.memory import form_of
-from .._torch.tensors import PLAIN_TYPES, supports_foreach
+from .._ranks.layout import Layout
+from .._torch.tensors import PLAIN_TYPES, FakeTensor, supports_foreach
+from .plan import Section
 
-_dtype_of, _bytes_of = attrgetter("dtype"), attrgetter("nbytes")
-_Run = tuple[Tensor, int, Form]  # with the index of its first tensor
-
-
-class Batches(NamedTuple):
-    items: list[Batch]
-    apart: bool  # all are dense, and known not to overlap
-    kinds: list[tuple[torch.device, torch.dtype]]  # of all tensors, the empty ones too
+_K = TypeVar("_K", bound=Hashable)
 
 
-def make_batches(
-    tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int], foreach: bool | None
-) -> Batches:
-    """`layouts` and `slots` have an entry for each tensor."""
-    runs, apart = _find_runs(tensors, layouts, slots) if tensors else ([], True)
-    batches: dict[tuple[int, torch.device, torch.dtype, Form], Batch] = {}
-    for tensor, index, form in runs:
-        key = layouts[index], tensor.device, tensor.dtype, form
-        batch = batches.get(key)
-        if batch is None:
-            fused = foreach is not False and supports_foreach(tensor.device)
-            batch = batches[key] = Batch(*key[1:], fused, [], [], key[0])
-        if tensor.numel():
-            batch.tensors.append(tensor)
-            batch.slots.append(slots[index])
-    items = [batch for batch in batches.values() if batch.tensors]
-    return Batches(items, apart, [key[1:3] for key in batches])
+class Batches:
+    """The batches of the pieces in `sections`. `tensors` has an entry for each piece, or None.
 
-
-def _find_runs(
-    tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int]
-) -> tuple[list[_Run], bool]:
-    """The tensors, with neighbours that touch viewed as one, and whether none of them overlap.
-
-    This sees every gradient of every step, so each question is one pass that runs in C.
+    Attributes:
+        dtypes, devices: Those of all the tensors, also of the empty ones, which are in no batch.
     """
-    types, dtypes = set(map(type, tensors)), list(map(_dtype_of, tensors))
-    if not _are_simple(tensors, types, dtypes):
-        return _with_unusual(tensors, layouts, slots), False
-    starts = list(map(Tensor.data_ptr if types == {Tensor} else _address, tensors))
-    stops = list(map(add, starts, map(_bytes_of, tensors)))
-    breaks = map(ne, stops, islice(starts, 1, None))
-    for column in (dtypes, layouts, slots):
-        if column.count(column[0]) < len(column):
-            breaks = map(or_, breaks, map(ne, column, islice(column, 1, None)))
-    firsts = [0, *compress(count(1), breaks)]
-    lasts = [*(first - 1 for first in firsts[1:]), len(tensors) - 1]
-    lows, highs = list(map(starts.__getitem__, firsts)), list(map(stops.__getitem__, lasts))
 
-    runs: list[_Run] = []
-    dense = Form.DENSE
-    for first, last, length in zip(firsts, lasts, map(sub, highs, lows), strict=True):
-        tensor = tensors[first]
-        if first == last:
-            runs.append((tensor, first, dense))
-        elif tensor.untyped_storage() is tensors[last].untyped_storage():
-            runs.append((tensor.as_strided((length // tensor.itemsize,), (1,)), first, dense))
-        else:  # an allocator has put them side by side
-            runs += ((tensors[index], index, dense) for index in range(first, last + 1))
-    # Stretches lie apart if, with their ends sorted separately, each ends before the next starts.
-    return runs, all(map(le, sorted(highs), islice(sorted(lows), 1, None)))
+    def __init__(
+        self, sections: Sequence[Section], tensors: Sequence[Tensor | None], foreach: bool | None
+    ) -> None:
+        self.items: list[Batch] = []
+        self.dtypes: set[torch.dtype] = set()
+        self.devices: dict[torch.device, None] = {}
+        self._foreach = foreach is not False
+        self._starts: list[int] = []  # of the stretches of memory that the batches hold
+        self._stops: list[int] = []
+        self._are_all_simple = True
+        for section in sections:
+            self._add(section.layout, pick(tensors, section.indices), section.slots)
+
+    def are_apart(self) -> bool:
+        """Whether no two tensors are known to share memory, and none has to be looked into."""
+        # Stretches lie apart if, with their ends sorted separately, each stops before the next.
+        starts, stops = sorted(self._starts), sorted(self._stops)
+        return self._are_all_simple and all(map(le, stops, starts[1:]))
+
+    def _add(self, layout: Layout, tensors: list[Any], slots: list[int]) -> None:
+        types = set(map(type, tensors))
+        if NoneType in types:
+            tensors, slots = _only(list(map(is_not, tensors, repeat(None))), tensors, slots)
+            types.remove(NoneType)
+        for dtype, alike, own_slots in _split_by(each("dtype", tensors), tensors, slots):
+            self.dtypes.add(dtype)
+            if types <= PLAIN_TYPES and not dtype.is_complex and _are_contiguous(alike):
+                self._add_simple(layout, alike, own_slots, is_fake=FakeTensor in types)
+            else:
+                self._add_any(layout, alike, own_slots)
+
+    def _add_simple(
+        self, layout: Layout, tensors: list[Tensor], slots: list[int], is_fake: bool
+    ) -> None:
+        """The straight line: real and contiguous tensors of one dtype."""
+        sizes = each("nbytes", tensors)
+        if 0 in sizes:
+            self._note_devices(compress(tensors, map(not_, sizes)))
+            tensors, slots = _only(sizes, tensors, slots)
+            sizes = list(filter(None, sizes))
+        starts = list(map(_fake_address if is_fake else Tensor.data_ptr, tensors))
+        stops = list(map(add, starts, sizes))
+
+        differs = map(ne, stops, starts[1:])
+        if len(set(slots)) > 1:
+            differs = map(or_, differs, map(ne, slots, slots[1:]))
+        cuts = list(compress(count(1), differs))
+        if len(cuts) + 1 < len(tensors):
+            tensors, slots, starts, stops = _joined(cuts, tensors, slots, starts, stops)
+        self._starts += starts
+        self._stops += stops
+        self._append(layout, Form.DENSE, tensors, slots)
+
+    def _add_any(self, layout: Layout, tensors: list[Tensor], slots: list[int]) -> None:
+        """The general path, for a list with strided, complex or sparse tensors, or subclasses."""
+        self._are_all_simple = False
+        self._note_devices(tensors)
+        tensors, slots = _only([tensor.numel() for tensor in tensors], tensors, slots)
+        for form, alike, own_slots in _split_by(list(map(form_of, tensors)), tensors, slots):
+            is_simple = [form is Form.DENSE and tensor.is_contiguous() for tensor in alike]
+            is_fake = FakeTensor in map(type, alike)
+            self._add_simple(layout, *_only(is_simple, alike, own_slots), is_fake)
+            self._append(layout, form, *_only(list(map(not_, is_simple)), alike, own_slots))
+
+    def _append(self, layout: Layout, form: Form, tensors: list[Tensor], slots: list[int]) -> None:
+        for device, local, own_slots in _split_by(each("device", tensors), tensors, slots):
+            self.devices[device] = None
+            foreach = self._foreach and supports_foreach(device)
+            dtype = local[0].dtype
+            self.items.append(Batch(device, dtype, form, foreach, local, own_slots, layout))
+
+    def _note_devices(self, tensors: Any) -> None:
+        self.devices |= dict.fromkeys(each("device", tensors))
 
 
-def _are_simple(tensors: list[Tensor], types: set[type], dtypes: list[torch.dtype]) -> bool:
-    """Whether all are real and contiguous, and none is sparse or a subclass."""
-    if not types <= PLAIN_TYPES or any(dtype.is_complex for dtype in set(dtypes)):
-        return False
+def _only(
+    chosen: Sequence[object], tensors: list[Tensor], slots: list[int]
+) -> tuple[list[Tensor], list[int]]:
+    return list(compress(tensors, chosen)), list(compress(slots, chosen))
+
+
+def _split_by(
+    keys: list[_K], tensors: list[Tensor], slots: list[int]
+) -> Iterator[tuple[_K, list[Tensor], list[int]]]:
+    """Each distinct key, with its tensors and their slots."""
+    distinct = dict.fromkeys(keys)
+    for key in distinct:
+        if len(distinct) == 1:
+            yield key, tensors, slots
+        else:
+            yield key, *_only([other == key for other in keys], tensors, slots)
+
+
+def _are_contiguous(tensors: list[Tensor]) -> bool:
     try:
         return all(map(Tensor.is_contiguous, tensors))
     except RuntimeError:  # some sparse layouts; asking each tensor for its layout would cost more
         return False
 
 
-def _address(tensor: Tensor) -> int:
+def _fake_address(tensor: Tensor) -> int:
     """Stands in for the address, which a fake tensor lacks."""
     return (id(tensor.untyped_storage()) << 64) + int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _with_unusual(
-    tensors: list[Tensor], layouts: Sequence[int], slots: Sequence[int]
-) -> list[_Run]:
-    runs: list[_Run] = []
-    simple = []
-    for index, tensor in enumerate(tensors):
-        if (form := form_of(tensor)) is Form.DENSE and tensor.is_contiguous():
-            simple.append(index)
-        else:
-            runs.append((tensor, index, form))
-    if simple:
-        joined, _ = _find_runs(*([each[i] for i in simple] for each in (tensors, layouts, slots)))  # type: ignore[arg-type]
-        runs += ((tensor, simple[index], form) for tensor, index, form in joined)
-    return runs
+def _joined(
+    cuts: list[int], tensors: list[Tensor], slots: list[int], starts: list[int], stops: list[int]
+) -> tuple[list[Tensor], list[int], list[int], list[int]]:
+    """The same four lists, with one view for the tensors between each two `cuts`."""
+    views, firsts, lasts = [], [], []
+    itemsize = tensors[0].itemsize
+    for first, last in _runs(cuts, tensors):
+        view = tensors[first]
+        if last > first:
+            view = view.as_strided(((stops[last] - starts[first]) // itemsize,), (1,))
+        views.append(view)
+        firsts.append(first)
+        lasts.append(last)
+    return views, pick(slots, firsts), pick(starts, firsts), pick(stops, lasts)
+
+
+def _runs(cuts: list[int], tensors: list[Tensor]) -> Iterator[tuple[int, int]]:
+    """The first and the last index of each run of neighbours within one storage."""
+    for first, end in pairwise([0, *cuts, len(tensors)]):
+        last = end - 1
+        if first == last or tensors[first].untyped_storage() is tensors[last].untyped_storage():
+            yield first, last
+            continue
+        # An allocator has put several storages side by side.
+        for _, run in groupby(range(first, end), key=lambda i: tensors[i].untyped_storage()):
+            indices = list(run)
+            yield indices[0], indices[-1]

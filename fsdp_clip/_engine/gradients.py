@@ -2,115 +2,176 @@
 
 from __future__ import annotations
 
-import weakref
-from bisect import bisect_left
-from itertools import chain, compress, repeat
+from collections.abc import Sequence
+from itertools import compress, count, filterfalse, repeat
 from operator import attrgetter, is_, is_not
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._kernels.batch import Form
-from .._model.readers.dtensor import layout_of
-from .._model.survey import Survey
-from .._ranks.layout import Layout
+from .._base.devices import CPU
+from .._base.passes import each, identical
+from .._kernels import read_settings
+from .._model.describe import describe
+from .._model.model import Model
+from .._ranks.layout import Scope
 from .._torch import dtensor, fsdp1, modes
 from .._torch.classes import DTensor
-from .._torch.tensors import version_of
-from .plan import Plan
-from .shards import Shards
+from .._torch.tensors import supports_foreach
+from .batches import Batches
+from .buffer import Columns
+from .labels import Labels
+from .plan import Plan, plan_for
 
 
-class Gradients(Shards):
-    """The local gradient of each piece that has one, with the parameters that they belong to.
+class Gradients:
+    """The local gradient of each piece of a plan, sorted into batches. It dies with the call.
 
     Args:
-        weights: Fetch the weights in their place.
-        values: For each piece, what to take in place of its `.grad`.
+        grads: For each piece, its parameter's gradient, or None.
+        idle: The parameters without a gradient. They have a say in the device and the dtype, so
+            that all ranks come to the same choice.
+
+    Attributes:
+        tensors: For each piece, its part of the local gradient, or None.
+        device: Where the norm is computed.
     """
 
     def __init__(
         self,
-        survey: Survey,
+        model: Model,
         plan: Plan,
+        grads: list[Tensor | None],
+        idle: list[Tensor],
         foreach: bool | None = None,
-        weights: bool = False,
-        values: list[Any] | None = None,
     ) -> None:
-        self.survey, self.plan = survey, plan
-        self.parameters = plan.by_piece(survey.parameters)
-        self.indices = range(len(self.parameters))
-        self.missing: list[int] = []  # the pieces without a value
-        self.values: list[Any] = self._fetch(weights) if values is None else values
-        types = set(map(type, self.values))
-        if NoneType in types:
-            self._leave_out_missing()
-            types = set(map(type, self.values))
-        if not (weights or survey.as_values):
-            self._follow_placements(dtensor.specs_of(self.values, types))
-        tensors = dtensor.locals_of(self.values, types)
-        if plan.spans:
-            pairs = zip(tensors, map(plan.spans.get, self.indices), strict=True)
-            tensors = [t if span is None else t.narrow(0, *span) for t, span in pairs]
-        idle = self._idle_kinds() if self.missing else ()
-        super().__init__(self.plan, self.indices, tensors, foreach, weights, idle)
+        self.model, self.plan, self.grads, self.idle = model, plan, grads, idle
+        self.foreach = foreach
+        self.tensors = _local_parts(plan, grads)
+        self.batches = Batches(plan.sections, self.tensors, foreach)
+        self.outsiders = Batches(plan.outsider_sections, self.tensors, foreach)
 
-    def _fetch(self, weights: bool) -> list[Any]:
-        if self.survey.as_values:
-            return self.parameters.copy()
-        if weights:
-            own = self.parameters[: self.plan.own_count]
-            shards = [None if param.is_meta else fsdp1.shard_of(param) for param in own]
-            return shards + [None] * (len(self.parameters) - len(own))
-        with modes.no_overrides():
-            return list(map(attrgetter("grad"), self.parameters))
+        dtypes, devices = self.batches.dtypes, self.batches.devices
+        if idle:
+            shards = dtensor.locals_of(idle)
+            shards = list(filterfalse(attrgetter("is_meta"), shards))  # mere placeholders
+            dtypes = dtypes | set(each("dtype", shards))
+            devices = devices | dict.fromkeys(each("device", shards))
+        self.is_double = torch.float64 in dtypes or torch.complex128 in dtypes
+        self.devices = list(devices | self.outsiders.devices)
+        preferred = [device for device in self.devices if device != CPU] or self.devices
+        self.device = preferred[0] if preferred else plan.route.idle_device()
 
-    def _leave_out_missing(self) -> None:
-        plan, values = self.plan, self.values
-        for index, param in enumerate(self.parameters) if plan.has_partial else ():
-            # A peer may hold a term of a Partial parameter's gradient, and then waits for ours.
-            is_partial = plan.layouts[plan.param_layouts[index]].partial
-            if values[index] is None and is_partial and param.requires_grad and not param.is_meta:
-                values[index] = dtensor.zeros_placed_like(param)
-        present = list(map(is_not, values, repeat(None)))
-        self.missing = list(compress(self.indices, map(is_, values, repeat(None))))
-        self.indices = list(compress(self.indices, present))
-        self.values = list(compress(values, present))
+        read_settings()
+        if foreach:
+            _check_foreach(self.devices)
 
-    def _follow_placements(self, specs: list[Any]) -> None:
-        """Autograd, or the user, may place a gradient unlike its parameter."""
-        expected = self._pick(self.plan.by_piece(self.survey.specs))
-        if all(map(is_, specs, expected)):
-            return
-        moved: dict[int, Layout] = {}
-        for index, spec, own in zip(self.indices, specs, expected, strict=True):
-            piece = self.plan.pieces[index]
-            if spec is None and isinstance(self.parameters[index], DTensor):  # as by full_tensor()
-                whole = piece.base._replace(split=(), partial=(), copied=piece.base.axes)
-                moved[index] = piece.layout(whole)
-            elif spec and not (own and spec.mesh is own.mesh and spec.placements == own.placements):
-                moved[index] = piece.layout(layout_of(spec))
-        if moved:
-            self.plan = self.plan.with_moved(moved)
+    @classmethod
+    def of(
+        cls, model: Model, plan: Plan, by_parameter: list[Any], foreach: bool | None = None
+    ) -> Gradients:
+        """From the gradient of each of the model's parameters."""
+        grads, idle = plan.by_piece(by_parameter), []
+        if any(map(is_, grads, repeat(None))):
+            parameters = plan.by_piece(model.parameters)
+            if plan.has_partial:
+                _fill_in_missing_terms(plan, parameters, grads)
+            idle = list(compress(parameters, map(is_, grads, repeat(None))))
+        return cls(model, plan, grads, idle, foreach)
 
-    def _idle_kinds(self) -> list[tuple[torch.device, torch.dtype]]:
-        idle = [self.parameters[index] for index in self.missing]
-        shards = dtensor.locals_of(idle, set(map(type, idle)))
-        kinds = dict.fromkeys(map(attrgetter("device", "dtype"), shards))
-        return [kind for kind in kinds if kind[0].type != "meta"]
+    @property
+    def parameters(self) -> list[Tensor]:
+        """For each piece, its parameter."""
+        return self.plan.by_piece(self.model.parameters)
 
-    def stamp(self) -> object:
-        """Equal to a later stamp only if no gradient has been replaced or written to since."""
-        tensors = [t for batch in self.batches.items for t in batch.tensors]
-        dense = [t for b in self.batches.items if b.form is not Form.OTHER for t in b.tensors]
-        # An operator on a DTensor counts on the wrapper. A backward reaches a sample of those too.
-        count = bisect_left(self.indices, self.plan.own_count)
-        own = self.values[: count : count // 16 + 1]
-        try:
-            with modes.no_overrides():
-                versions = list(map(version_of, chain(own, tensors)))
-        except RuntimeError:  # tensors that were made in inference mode count no versions
-            versions = []
-        return list(map(weakref.ref, map(Tensor.untyped_storage, dense))), versions
+    def batches_of(self, chosen: Sequence[bool]) -> Batches:
+        """Like `batches`, for only some pieces. `chosen` has an entry for each."""
+        pairs = zip(self.tensors, chosen, strict=True)
+        tensors = [tensor if is_chosen else None for tensor, is_chosen in pairs]
+        return Batches(self.plan.sections, tensors, self.foreach)
+
+    def weights(self) -> list[Tensor | None]:
+        """Like `tensors`, for the parameters' own values."""
+        shards = [None if param.is_meta else fsdp1.shard_of(param) for param in self.parameters]
+        return _local_parts(self.plan, shards)
+
+
+def gradients_of(
+    model: Model,
+    scope: Scope | None,
+    foreach: bool | None = None,
+    *,
+    columns: Columns | None = None,
+    labels: Labels | None = None,
+    by_parameter: bool = False,
+    grads: list[Any] | None = None,
+) -> Gradients:
+    """This step's gradients, under a plan that fits them. The arguments are those of `Plan`.
+
+    Args:
+        grads: For each of the model's parameters, what to take in place of its `.grad`.
+    """
+    if grads is None:
+        grads = read_gradients(model)
+    plan = plan_for(model, _moved_among(model, grads), scope, columns, labels, by_parameter)
+    return Gradients.of(model, plan, grads, foreach)
+
+
+def named_gradients(
+    model: Model, scope: Scope, any_subset: bool = False, grads: list[Any] | None = None
+) -> Gradients:
+    """Like `gradients_of`, under a plan that is not kept, with a named piece for each parameter."""
+    if grads is None:
+        grads = read_gradients(model)
+    pieces = describe(model, _moved_among(model, grads), any_subset)
+    return Gradients.of(model, Plan(model, pieces, scope), grads)
+
+
+def read_gradients(model: Model) -> list[Any]:
+    if model.as_values:
+        return model.parameters
+    with modes.no_overrides():
+        return each("grad", model.parameters)
+
+
+def _moved_among(model: Model, grads: list[Any]) -> dict[int, Any]:
+    """By position, the spec of each gradient that is placed unlike its parameter."""
+    specs = dtensor.specs_of(grads)
+    if identical(specs, model.specs):
+        return {}
+    moved = {}
+    for position in compress(count(), map(is_not, specs, model.specs)):
+        spec, own = specs[position], model.specs[position]
+        if spec is not None:
+            if own is None or spec.mesh is not own.mesh or spec.placements != own.placements:
+                moved[position] = spec
+        elif grads[position] is not None and isinstance(model.parameters[position], DTensor):
+            moved[position] = None
+    return moved
+
+
+def _local_parts(plan: Plan, by_piece: list[Tensor | None]) -> list[Tensor | None]:
+    tensors = dtensor.locals_of(by_piece)
+    for index, (start, length) in plan.spans.items():
+        flat = tensors[index]
+        if flat is not None and flat.numel() != length:  # FSDP1's padding need not be zero
+            tensors[index] = flat.narrow(0, start, length)
+    return tensors
+
+
+def _fill_in_missing_terms(plan: Plan, parameters: list[Tensor], grads: list[Any]) -> None:
+    """A peer may hold a term of a Partial parameter's gradient, and then waits for ours."""
+    for index, (piece, param) in enumerate(zip(plan.pieces, parameters, strict=True)):
+        is_missing = grads[index] is None and piece.layout.partial
+        if is_missing and param.requires_grad and not param.is_meta:
+            grads[index] = dtensor.zeros_placed_like(param)
+
+
+def _check_foreach(devices: list[torch.device]) -> None:
+    for device in devices:
+        if not supports_foreach(device):
+            raise RuntimeError(
+                f"foreach=True was passed, but can't use the foreach API on {device.type} "
+                "tensors. Leave foreach as None."
+            )

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._model.description import Description
-from .._model.selection import walk
+from .._model.model import Model
+from .._model.pieces import Piece
+from .._torch.modules import parameters_of
 
 Labeling = Literal["parameters", "layers"] | Callable[[str], str | None] | Mapping[str, Any]
 
@@ -32,6 +33,9 @@ def layer_of(name: str) -> str:
     return ".".join(parts[:-1] if numeric is None else parts[: numeric + 1]) or name
 
 
+_RULES: dict[str, Callable[[str], str]] = {"parameters": str, "layers": layer_of}
+
+
 def parameters_in(optimizers: Iterable[Any]) -> Iterator[Tensor]:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -47,10 +51,9 @@ class ByName:
         """Whatever else than the model the labels depend on."""
         return None
 
-    def label(self, description: Description, count: int) -> list[str | None]:
-        """The labels of the first `count` pieces."""
-        rule = self.given if callable(self.given) else layer_of if self.given == "layers" else str
-        names = [piece.name for piece in description.pieces[:count]]
+    def label(self, model: Model, pieces: list[Piece]) -> list[str | None]:
+        rule = self.given if callable(self.given) else _RULES[self.given]
+        names = [piece.name for piece in pieces]
         labels = list(map(rule, names))
         for name, label in zip(names, labels, strict=True):
             if not (label is None or isinstance(label, str)):
@@ -81,14 +84,13 @@ class ByMembers:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         return tuple(tuple(map(id, group["params"])) for group in groups)
 
-    def label(self, description: Description, count: int) -> list[str | None]:
-        survey, pieces = description.survey, description.pieces[:count]
-        keys = [(piece.owner, id(survey.parameters[piece.position])) for piece in pieces]
+    def label(self, model: Model, pieces: list[Piece]) -> list[str | None]:
+        keys = [(piece.owner, id(model.parameters[piece.position])) for piece in pieces]
         held = {key for pair in keys for key in pair}
         found: dict[int, set[str]] = {}  # by the id of a module or a parameter
         for label, members in self.given.items():
             for member in members:
-                for ids, needed in _parts(member, survey.replaced):
+                for ids, needed in _parts(member, model.replaced):
                     if needed and held.isdisjoint(ids):
                         raise ValueError(
                             f"{self.option}[{label!r}] has parameters that this GradClipper does "
@@ -113,7 +115,8 @@ def _is_member(value: Any) -> bool:
 def _parts(member: Any, replaced: dict[int, Tensor]) -> Iterator[tuple[list[int], bool]]:
     """The ids that `member` stands for, in parts, and whether the clipper must hold each part."""
     if isinstance(member, nn.Module):
-        modules, shown, *_ = walk([member])
+        modules = list(member.modules())
+        shown = [param for module in modules for param in parameters_of(module).values()]
         params = [replaced.get(id(param), param) for param in shown if param is not None]
         yield [*map(id, modules), *map(id, params)], any(param.requires_grad for param in params)
     else:

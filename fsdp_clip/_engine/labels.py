@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from .._model.description import Description
+from .._model.model import Model
+from .._model.pieces import Piece
+from .._model.tree import MOST_PLANS
 from .._ranks import collectives
 from .._ranks.axis import this_rank
 from .._ranks.layout import Layout, Scope
+from .buffer import Slot
 from .labelers import ByMembers, ByName, labeler_for
 
 Labeler = ByName | ByMembers | None
 # Copies of one tied weight share this: the stages that hold it, and its number among their ties.
 Tie = tuple[tuple[int, ...], int]
-
-
-class Place(NamedTuple):
-    """The columns to which a piece adds, beside the total."""
-
-    tracked: int | None
-    group: int | None
-    # A tied weight counts once in the total. Under two labels, it counts in full under each.
-    factor: float
-
-
-NOWHERE = Place(None, None, 1)
 
 
 class _Copy(NamedTuple):
@@ -49,29 +40,37 @@ class Labels:
     joined: dict[str, str] = field(default_factory=dict)  # groups that tied weights made one
     factors: dict[tuple[Tie, str | None], float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.plans: deque[Any] = deque(maxlen=MOST_PLANS)  # those that were made with these labels
+
     def key(self) -> Hashable:
-        return id(self), *(each.key() for each in (self.track, self.clip_by) if each)
+        """Whatever else than the model the labels depend on."""
+        return tuple(each.key() for each in (self.track, self.clip_by) if each)
 
     def as_plain(self) -> dict[str, Any]:
         """For a pickle."""
-        given = {"track": self.track, "clip_by": self.clip_by}
-        return vars(self) | {option: each and each.given for option, each in given.items()}
+        plain = {each.name: getattr(self, each.name) for each in fields(self)}
+        labelers = {"track": self.track, "clip_by": self.clip_by}
+        return plain | {option: each and each.given for option, each in labelers.items()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Labels:
         labelers = {
             option: labeler_for(plain.get(option), option) for option in ("track", "clip_by")
         }
-        fields: dict[str, Any] = plain | labelers
-        return cls(**fields)
+        values: dict[str, Any] = plain | labelers
+        return cls(**values)
 
-    def agree(self, description: Description, scope: Scope, hops: list[collectives.Hop]) -> None:
+    def agree(
+        self, model: Model, pieces: list[Piece], scope: Scope, hops: list[collectives.Hop]
+    ) -> None:
         """Learn the other ranks' labels. What is wrong on one rank raises on all of them."""
         mine: set[tuple[str, Any]] = {("rank", this_rank())} if hops else set()
         try:
             for kind, labeler in (("tracked", self.track), ("group", self.clip_by)):
-                mine.update((kind, label) for label in (labeler.declared if labeler else ()))
-            for tie, name, tracked, group in self._label(description, scope):
+                if labeler:
+                    mine.update((kind, label) for label in labeler.declared)
+            for tie, name, tracked, group in self._label(model, pieces, scope):
                 mine.update([("tracked", tracked), ("group", group)])
                 if tie:
                     mine.add(("copy", _Copy(tie, scope.stage, name, tracked, group)))
@@ -85,7 +84,7 @@ class Labels:
         if "error" in found:
             is_type_error, message = min(found["error"])
             raise (TypeError if is_type_error else ValueError)(message)
-        self._settle_ties(sorted(found.get("copy", ()), key=lambda copy: copy[:3]))
+        self._settle_ties(sorted(found.get("copy", ()), key=lambda c: (c.tie, c.stage, c.name)))
         self.ranks = found.get("rank", set())
         self.tracked = _in_natural_order(found.get("tracked", ()))
         self.groups = _in_natural_order(map(self._group, found.get("group", ())))
@@ -106,44 +105,44 @@ class Labels:
         stages = {(copy.tie, copy.stage, copy.tracked) for copy in copies}
         in_all = Counter(tie for tie, _, _ in stages)
         alike = Counter((tie, label) for tie, _, label in stages)
-        self.factors = {key: in_all[key[0]] / count for key, count in alike.items()}
+        self.factors = {(tie, label): in_all[tie] / n for (tie, label), n in alike.items()}
 
     def _group(self, label: str | None) -> str | None:
         while label in self.joined:
             label = self.joined[label]
         return label
 
-    def _label(self, description: Description, scope: Scope) -> Iterable[tuple[Any, ...]]:
-        """For each of the clipper's own pieces: its tie, its name and its two labels."""
-        pieces = [p for p in description.pieces if p.position < description.survey.own_count]
+    def _label(self, model: Model, pieces: list[Piece], scope: Scope) -> Iterable[tuple[Any, ...]]:
+        """For each piece: its tie, its name and its two labels."""
         stages = sorted(scope.stages.ranks) if scope.stages and scope.pipelined else []
         seen: Counter[Hashable] = Counter()
         ties: list[Tie | None] = []
         for piece in pieces:
-            ranks = {rank for axis in piece.layout().tied for rank in axis.ranks}
+            ranks = {rank for axis in piece.layout.tied for rank in axis.ranks}
             holders = tuple(stage for stage, rank in enumerate(stages) if rank in ranks)
             seen[holders] += 1
             ties.append((holders, seen[holders]) if holders else None)
         labels = (
-            each.label(description, len(pieces)) if each else [None] * len(pieces)
+            each.label(model, pieces) if each else [None] * len(pieces)
             for each in (self.track, self.clip_by)
         )
         return zip(ties, (piece.name for piece in pieces), *labels, strict=True)
 
-    def places(
-        self, description: Description, layouts: Sequence[Layout], scope: Scope
-    ) -> list[Place]:
+    def check_ranks(self, layouts: Sequence[Layout]) -> None:
+        """Raise if a mark has brought in ranks that have not agreed."""
         for axis in (axis for layout in layouts for axis in layout.marked):
             if not (axis.foreign or axis.ranks <= self.ranks):
                 raise _gained(f"a mark over {axis}")
+
+    def slots_of(self, model: Model, pieces: list[Piece], scope: Scope) -> list[Slot]:
         tracked, groups = (
             {None: None, **{label: index for index, label in enumerate(labels)}}
             for labels in (self.tracked, self.groups)
         )
         try:
             return [
-                Place(tracked[label], groups[self._group(group)], self.factors.get((tie, label), 1))
-                for tie, _, label, group in self._label(description, scope)
+                Slot(tracked[label], groups[self._group(group)], self.factors.get((tie, label), 1))
+                for tie, _, label, group in self._label(model, pieces, scope)
             ]
         except KeyError as unknown:
             raise _gained(str(unknown)) from None

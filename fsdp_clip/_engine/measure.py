@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import NamedTuple
 
 import torch
@@ -12,14 +13,16 @@ from torch.linalg import vector_norm
 from .. import _kernels
 from .._base import devices
 from .._base.devices import move
+from .._kernels.batch import Batch
 from .._kernels.fold import fold
 from .._kernels.general import plain_norm
 from .._ranks import collectives
 from .._ranks.cover import Chain
 from .._ranks.route import Route
 from . import partial
-from .columns import Buffer, Columns
-from .shards import Shards
+from .buffer import Buffer, Columns
+from .gradients import Gradients
+from .plan import Plan
 
 _LARGEST_FLOAT64, _LARGEST_FLOAT32 = torch.finfo(torch.float64).max, torch.finfo(torch.float32).max
 
@@ -30,95 +33,140 @@ class Norms(NamedTuple):
     dtype: torch.dtype  # in which the caller gets them
     largest: float  # above this a norm counts as not finite, on all ranks alike
 
-    def __call__(self, columns: range) -> Tensor:
+    @property
+    def total(self) -> Tensor:
+        return self.values[self.columns.total.start]
+
+    def of(self, columns: range) -> Tensor:
         return self.values[columns.start : columns.stop]
 
 
-def check_order(gradients: Shards, order: float) -> None:
-    if order <= 0 and gradients.plan.route.sharded:
+def total_norm(
+    gradients: Gradients, order: float, error_if_nonfinite: bool
+) -> tuple[float | Tensor, Tensor]:
+    """The norm in full precision, and as the caller gets it."""
+    norms = measure(gradients, order)
+    norm: float | Tensor
+    if devices.is_host(gradients.device):  # where a number is cheaper than an operator
+        norm = norms.values.tolist()[norms.columns.total.start]
+        result = torch.tensor(norm, dtype=norms.dtype, device=devices.CPU)
+    else:
+        norm = norms.total
+        result = norm.to(norms.dtype, copy=True)
+    if error_if_nonfinite and not float(norm) <= norms.largest:
+        raise RuntimeError(  # torch's message, which callers match on
+            f"The total norm of order {order} for gradients from `parameters` is non-finite, "
+            "so it cannot be clipped. To disable this error and scale the gradients by the "
+            "non-finite norm anyway, set `error_if_nonfinite=False`"
+        )
+    return norm, result
+
+
+def check_order(route: Route, order: float) -> None:
+    if order <= 0 and route.sharded:
         raise ValueError(
             f"norm_type={order} is not a norm that shards can add up. Use an order above 0."
         )
 
 
 def measure(
-    gradients: Shards,
-    order: float,
-    weights: Shards | None = None,
-    skip: bool | Tensor = False,
-    replicas: Chain = (),
+    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain = ()
 ) -> Norms:
     """The norm for each column. The ranks along `replicas` take the largest of theirs."""
-    check_order(gradients, order)
     plan, home = gradients.plan, gradients.device
-    route, columns, maximum = plan.route, plan.columns, order == math.inf
-    sources = [gradients] if weights is None else [gradients, weights]
+    route, columns = plan.route, plan.columns
+    check_order(route, order)
     buffer = devices.kept(
-        Buffer, home, lambda: Buffer(route.rows, columns, plan.slots, home), plan.buffers
+        threading.get_ident(),
+        home,
+        lambda: Buffer(route.rows, columns, plan.slots, home),
+        plan.buffers,
     )
-    for row in buffer.rows if columns.length > 1 else ():
-        row.zero_()
+    if columns.length > 1:  # the kernels overwrite only the columns of norms
+        for row in buffer.rows:
+            row.zero_()
+    first_row = buffer.rows[0]
     if order > 0:
-        _add_powers(buffer, sources, order)
+        _add_powers(buffer, plan, _batches_to_measure(gradients), order)
     else:
-        _write_unsharded_norms(buffer.rows[0], sources, order)
+        _write_unsharded_norms(first_row, gradients, order)
     if skip is not False:
-        buffer.rows[0][columns.skip.start].fill_(skip)
+        first_row[columns.skip.start].fill_(skip)
     if columns.float64 and gradients.is_double:
-        buffer.rows[0][columns.float64.start].fill_(1)
+        first_row[columns.float64.start].fill_(1)
 
-    total = _reduce_rows(buffer.rows, route, maximum) if route.row_legs else buffer.rows[0]
-    legs = [(axis, maximum) for axis in (route.legs if order > 0 else ())]
-    legs += [(axis, True) for axis in replicas]
-    legs += [(route.stage_leg, maximum)] if route.stage_leg else []
-    for axis, takes_maximum in legs:
-        total = move(total, route.device_for(axis, home))
-        bits = buffer.bits if total is buffer.rows[0] else None
-        collectives.reduce_powers_(total, axis, takes_maximum, bits)
-    total = move(total, home)
+    powers = _reduce(buffer, route, order, replicas)
 
     # Only a sync could tell an accelerator's float32 stage that another one has float64.
     is_double = all_know = gradients.is_double
     if columns.float64:
-        all_know = devices.is_host(home) and bool(total[columns.float64.start])
+        all_know = devices.is_host(home) and bool(powers[columns.float64.start])
         is_double = is_double or all_know
     return Norms(
-        total.pow(1 / order if 0 < order < math.inf else 1),
+        powers.pow(1 / order if 0 < order < math.inf else 1),
         columns,
         torch.float64 if is_double else torch.float32,
         _LARGEST_FLOAT64 if all_know else _LARGEST_FLOAT32,
     )
 
 
-def _add_powers(buffer: Buffer, sources: list[Shards], order: float) -> None:
-    plan, maximum = sources[0].plan, order == math.inf
+def _batches_to_measure(gradients: Gradients) -> list[Batch]:
+    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders.items
+    if plan.has_partial:
+        sections = plan.sections + plan.outsider_sections
+        batches = partial.whole_batches(sections, gradients.tensors, gradients.foreach)
+    if plan.columns.weights:
+        batches += partial.whole_batches(plan.weight_sections, gradients.weights(), None)
+    return batches
+
+
+def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) -> None:
+    """Each batch adds its share to the sums of its row, and the sums go into their columns."""
+    maximum = order == math.inf
     started = set()
-    for batch in (batch for source in sources for batch in partial.whole_batches(source)):
-        row, weight = plan.route.shares[batch.layout]
+    for batch in batches:
+        row, fraction = plan.route.shares[batch.layout]
         out = sums = buffer.sums[row]
         if row in started or batch.device != sums.device:
             out = sums.new_empty(len(sums), dtype=devices.widest(batch.device), device=batch.device)
         _kernels.powers(batch, order, out)
         if row not in started:
             started.add(row)
-            if out is not sums or not (weight == 1 or maximum):
-                torch.mul(move(out, sums.device), 1 if maximum else weight, out=sums)
+            if out is not sums or not (fraction == 1 or maximum):
+                torch.mul(move(out, sums.device), 1 if maximum else fraction, out=sums)
         elif maximum:
             torch.maximum(sums, move(out, sums.device), out=sums)
         else:
-            sums.add_(move(out, sums.device), alpha=weight)
+            sums.add_(move(out, sums.device), alpha=fraction)
     for row, sums in enumerate(buffer.sums):
         if row not in started:
             sums.zero_()
         if not plan.slots.only_total:
-            shares = sums.take(buffer.sources)
-            shares = shares if maximum else shares.mul_(buffer.factors)
-            fold(shares, plan.slots.columns, maximum, buffer.rows[row])
+            terms = sums.take(buffer.sources)
+            if not maximum:
+                terms.mul_(buffer.factors)
+            fold(terms, plan.slots.targets, maximum, buffer.rows[row])
 
 
-def _reduce_rows(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
+def _reduce(buffer: Buffer, route: Route, order: float, replicas: Chain) -> Tensor:
+    """The powers of the whole model, on the buffer's device."""
+    maximum, first_row = order == math.inf, buffer.rows[0]
+    home = first_row.device
+    powers = _reduce_by_row(buffer.rows, route, maximum) if route.by_row else first_row
+    steps = [(axis, maximum) for axis in route.common if order > 0]
+    steps += [(axis, True) for axis in replicas]
+    if route.between_stages:
+        steps.append((route.between_stages, maximum))
+    for axis, takes_maximum in steps:
+        powers = move(powers, route.device_for(axis, home))
+        bits = buffer.bits if powers is first_row else None
+        collectives.reduce_powers_(powers, axis, takes_maximum, bits)
+    return move(powers, home)
+
+
+def _reduce_by_row(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
     rows, home = list(rows), rows[0].device
-    for axis, chosen in route.row_legs.items():
+    for axis, chosen in route.by_row.items():
         sent = torch.cat([move(rows[row], route.device_for(axis, home)) for row in chosen])
         collectives.reduce_powers_(sent, axis, maximum)
         for row, part in zip(chosen, sent.chunk(len(chosen)), strict=True):
@@ -127,19 +175,24 @@ def _reduce_rows(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
     return stacked.amax(0) if maximum else stacked.sum(0)
 
 
-def _write_unsharded_norms(row: Tensor, sources: list[Shards], order: float) -> None:
+def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> None:
     """Orders of 0 and below, as torch defines them: the norm of the tensors' norms."""
-    plan = sources[0].plan
+    plan = gradients.plan
+    sources = [(plan.sections + plan.outsider_sections, gradients.tensors)]
+    if plan.columns.weights:
+        sources.append((plan.weight_sections, gradients.weights()))
     by_slot: dict[int, list[Tensor]] = {}
-    for source in sources:
-        for tensor, slot in zip(source.tensors, source.slots, strict=True):
-            by_slot.setdefault(slot, []).extend([tensor.to_dense()] if tensor.numel() else [])
+    for sections, tensors in sources:
+        for section in sections:
+            for index, slot in zip(section.indices, section.slots, strict=True):
+                if (tensor := tensors[index]) is not None and tensor.numel():
+                    by_slot.setdefault(slot, []).append(tensor.to_dense())
     by_column: dict[int, list[Tensor]] = {}
-    for slot, column in zip(plan.slots.sources, plan.slots.columns, strict=True):
-        by_column.setdefault(column, []).extend(by_slot.get(slot, ()))
+    for term in plan.slots.terms:
+        by_column.setdefault(term.column, []).extend(by_slot.get(term.slot, ()))
     row.zero_()
-    for column, tensors in by_column.items():
-        own = math.inf if column in plan.columns.outsiders else order
-        norms = [move(plain_norm(t, own, devices.widest(t.device)), row.device) for t in tensors]
+    for column, own in by_column.items():
+        own_order = math.inf if column in plan.columns.outsiders else order
+        norms = [move(plain_norm(t, own_order, devices.widest(t.device)), row.device) for t in own]
         if norms:
-            row[column] = vector_norm(torch.stack(norms), own)
+            row[column] = vector_norm(torch.stack(norms), own_order)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from itertools import repeat
+from itertools import compress
 
 from torch import Tensor, nn
 
+from .._base.passes import each, each_or_none
 from .._base.warn import warn_once
 from .._kernels.memory import is_ordinary
+from .._ranks.layout import REPLICA
 from .._torch import modes
 from .._torch.classes import DTensor
-from .._torch.dtensor import local_of
+from .._torch.dtensor import local_of, locals_of
 from .gradients import Gradients
 
 _CURE = (
@@ -20,32 +22,32 @@ _CURE = (
 
 
 def warn_if_missed(gradients: Gradients, pipelined: bool) -> None:
-    selection = gradients.survey.selection
+    selection = gradients.model.selection
     if not gradients.plan.own_count:
         if selection.was_used_up or (selection.is_generator and not pipelined):
             warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
         elif not pipelined:
             warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
-    elif gradients.missing:
+    elif gradients.idle:
         with modes.no_overrides():
             _look_at_missing(gradients, pipelined)
 
 
 def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
     idle = _idle_parameters(gradients)
-    if any(isinstance(p, DTensor) and _is_given_up(p) for p in idle):
+    # Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient.
+    requiring = compress(idle, each("requires_grad", locals_of(idle)))
+    if any(isinstance(p, DTensor) and isinstance(p, nn.Parameter) for p in requiring):
         raise ValueError(
             "replicate() has replaced these tensor-parallel parameters with shards that no module "
             "lists, and their gradients went there. Use DDP or fully_shard in its place."
         )
-    if any(grad is not None for grad in map(getattr, idle, repeat("main_grad"), repeat(None))):
+    if any(grad is not None for grad in each_or_none("main_grad", idle)):
         warn_once(
             "Some parameters keep their gradient in `main_grad`, which is neither measured nor "
             "clipped. Assign it to `.grad` first, or use your framework's own clipping."
         )
-    elif not gradients.values and not any(
-        p.requires_grad or isinstance(p, nn.Parameter) for p in idle
-    ):
+    elif len(gradients.idle) == len(gradients.grads) and not any(map(_is_weight, idle)):
         warn_once(
             "No gradient to clip: these tensors look like gradients themselves, and have no "
             "`.grad`. Pass the module, or its parameters."
@@ -60,13 +62,13 @@ def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
 
 
 def _idle_parameters(gradients: Gradients) -> list[Tensor]:
-    own = gradients.plan.own_count
-    return [gradients.parameters[index] for index in gradients.missing if index < own]
+    """Without those of the outsiders, which come last."""
+    outside = sum(grad is None for grad in gradients.grads[gradients.plan.own_count :])
+    return gradients.idle[: len(gradients.idle) - outside]
 
 
-def _is_given_up(param: Tensor) -> bool:
-    """Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient."""
-    return local_of(param).requires_grad and isinstance(param, nn.Parameter)
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, nn.Parameter)
 
 
 def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
@@ -78,9 +80,9 @@ def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
     frozen_count = not (pipelined or any(param.requires_grad for param in idle))
     return any(
         (param.requires_grad or frozen_count)
-        and not gradients.layout(index).marked
+        and not piece.layout.marked
         and local_of(param).numel()
-        for index, param in enumerate(idle)
+        for piece, param in zip(gradients.plan.pieces, idle, strict=False)
     )
 
 
@@ -89,15 +91,20 @@ def _has_unsharded_copies(gradients: Gradients) -> bool:
 
     Such a copy is plain or, under tensor parallelism, on a part of its original's mesh.
     """
-    plan = gradients.plan
-    present = [plan.layouts[index] for index in set(gradients.layouts) if plan.layouts[index].mesh]
+    if not any(each("requires_grad", gradients.idle)):
+        return False
+    plan, grads, params = gradients.plan, gradients.grads, gradients.parameters
+    present, idle = [], []
+    for layout, indices, _ in plan.sections + plan.outsider_sections:
+        if layout.mesh and any(grads[index] is not None for index in indices):
+            present.append(layout)
+        if any(grads[index] is None and params[index].requires_grad for index in indices):
+            idle.append(layout)
     meshes = {layout.mesh for layout in present}
-    trainable = (index for index in gradients.missing if gradients.parameters[index].requires_grad)
-    idle = [plan.layouts[each] for each in {plan.param_layouts[index] for index in trainable}]
     return any(
         layout.mesh < other.mesh and set(layout.axes) <= set(other.axes)
         for layout in idle
-        if layout.mesh not in meshes and (layout.mesh or not any(layout)) and not layout.marked
+        if layout.mesh not in meshes and (layout.mesh or layout == REPLICA) and not layout.marked
         for other in present
     )
 

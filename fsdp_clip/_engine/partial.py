@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,25 +12,31 @@ from .._kernels.batch import Batch
 from .._ranks import collectives
 from .._ranks.axis import Axis
 from .._ranks.layout import Layout
-from .batches import make_batches
-from .shards import Shards
+from .batches import Batches
+from .plan import Section
 
 
-def terms_of(gradients: Shards) -> list[tuple[Tensor, Layout]]:
-    """In the model's order, which the ranks share."""
-    layouts = map(gradients.plan.layouts.__getitem__, gradients.layouts)
-    return [pair for pair in zip(gradients.tensors, layouts, strict=True) if pair[1].partial]
+def terms_among(
+    sections: Sequence[Section], tensors: Sequence[Tensor | None]
+) -> dict[int, tuple[Tensor, Layout]]:
+    """By the index of their pieces, and in the model's order, which the ranks share."""
+    terms = {}
+    for section in sections:
+        if section.layout.partial:
+            for index in section.indices:
+                if (tensor := tensors[index]) is not None:
+                    terms[index] = tensor, section.layout
+    return {index: terms[index] for index in sorted(terms)}
 
 
-def whole_batches(gradients: Shards) -> list[Batch]:
-    """All batches, with reduced copies in place of Partial gradients."""
-    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders.items
-    if not plan.has_partial:
-        return batches
-    chosen = gradients.are_partial()
-    layouts, slots = (list(compress(c, chosen)) for c in (gradients.layouts, gradients.slots))
-    copies = make_batches(completed(terms_of(gradients)), layouts, slots, gradients.foreach)
-    return [batch for batch in batches if not plan.layouts[batch.layout].partial] + copies.items
+def whole_batches(
+    sections: Sequence[Section], tensors: Sequence[Tensor | None], foreach: bool | None
+) -> list[Batch]:
+    """The batches of `tensors`, with reduced copies in place of Partial ones."""
+    terms, wholes = terms_among(sections, tensors), list(tensors)
+    for index, whole in zip(terms, completed(list(terms.values())), strict=True):
+        wholes[index] = whole
+    return Batches(sections, wholes, foreach).items
 
 
 def completed(terms: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:
@@ -47,7 +52,8 @@ def completed(terms: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:
     for (axis, operation, _), indices in rounds.items():
         home = values[indices[0]].device
         flat = torch.cat([devices.move(values[index], home).flatten() for index in indices])
-        device = collectives.device_for(axis, home, terms[indices[0]][1].device_type)
+        _, layout = terms[indices[0]]
+        device = collectives.device_for(axis, home, layout.device_type)
         whole = collectives.reduce_terms(flat, (axis, device), operation)
         parts = whole.split([values[index].numel() for index in indices])
         for index, part in zip(indices, parts, strict=True):

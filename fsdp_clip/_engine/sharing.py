@@ -36,19 +36,19 @@ def separate(batches: list[Batch], by_slot: bool) -> tuple[list[Batch], Callable
     entangled: dict[int, _Item] = {}
     for cluster in _overlapping(items):
         members = [items[index] for index in cluster]
-        kinds = {
-            (m.slot, m.tensor.dtype, is_ordinary(m.tensor) and is_dense(m.tensor)) for m in members
-        }
+        are_alike = len({(member.slot, member.tensor.dtype) for member in members}) == 1
+        are_dense = all(is_ordinary(m.tensor) and is_dense(m.tensor) for m in members)
         for index in cluster:
             apart.pop(index, None)
-        if len(kinds) == 1 and next(iter(kinds))[2]:
+        if are_alike and are_dense:
             apart[cluster[0]] = members[0]._replace(tensor=_union([m.tensor for m in members]))
         else:
             entangled.update(zip(cluster, members, strict=True))
     copies = [item._replace(tensor=item.tensor.clone()) for item in entangled.values()]
 
     def write_back() -> None:
-        for (tensor, _, _), (copy, _, _) in zip(entangled.values(), copies, strict=True):
+        for item, changed in zip(entangled.values(), copies, strict=True):
+            tensor, copy = item.tensor, changed.tensor
             tensor.copy_(torch.where(copy.abs() < tensor.abs(), copy, tensor) if by_slot else copy)
 
     found: dict[tuple[object, ...], Batch] = {}

@@ -7,40 +7,41 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from .._base import devices, memo
+from .._base import devices
 from .._base.arguments import norm_order, only_measures, skip_flag, whole_number
 from .._base.entry import entry_point
-from .._engine.columns import Extras
-from .._engine.gradients import Gradients
+from .._diagnose import incidents
+from .._diagnose.blame import Blame
+from .._diagnose.explain import Explanation, LastClip, explain
+from .._diagnose.incidents import Incident
+from .._engine import reach
+from .._engine.buffer import Columns
+from .._engine.gradients import Gradients, gradients_of, named_gradients
 from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
 from .._engine.missed import check_list_is_current, warn_if_missed
-from .._engine.plan import Plan, Request, plan_for
 from .._engine.scale import scale_, scale_groups_
-from .._model.describe import describe
-from .._model.selection import Parameters, Selection, selection_of
-from .._model.survey import Survey
+from .._model.model import Model
+from .._model.selection import Parameters, Selection
 from .._ranks.axis import Group
+from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
 from .._torch.scaler import switched_off
-from . import incidents, limits, reach, scaling
+from . import limits, scaling
 from . import optimizers as stepping
-from .blame import Blame
 from .decide import Decision, decide
-from .explain import Explanation, LastClip, explain
-from .incidents import Incident
 from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
-from .record import record
+from .record import record, stamp_of
 from .result import ClipResult
 from .state import State
 
@@ -48,6 +49,11 @@ _FIXED_OPTIONS = frozenset(
     "parameters norm_type pp_mesh process_group track clip_by on_skip incident_log blame "  # noqa: SIM905
     "track_weights".split()
 )
+
+
+class _LastStep(NamedTuple):
+    result: ClipResult
+    stamp: object  # of the gradients that it left
 
 
 class GradClipper:
@@ -77,8 +83,6 @@ class GradClipper:
     """
 
     _blame: Blame | None
-    _last: tuple[ClipResult, object] | None  # with the stamp of the gradients that it left
-    _tried: tuple[object, ...]
 
     def __init__(
         self,
@@ -105,18 +109,15 @@ class GradClipper:
             raise TypeError(f"incident_log must be a path, not {incident_log!r}.")
         if clip_by is None and isinstance(max_norm, Rule):
             clip_by = max_norm._clip_by  # type: ignore[assignment]
-        self.__setstate__(
-            {
-                "parameters": Selection(parameters),
-                "norm_type": norm_order(norm_type),
-                "groups": (pp_mesh, process_group),
-                "max_consecutive_skips": max_consecutive_skips,
-                "on_skip": on_skip,
-                "incident_log": incident_log,
-                "track_weights": track_weights,
-            }
+        self._configure(
+            Selection(parameters),
+            norm_order(norm_type),
+            (pp_mesh, process_group),
+            on_skip,
+            incident_log,
+            track_weights,
         )
-        memo.refresh()
+        self.max_consecutive_skips = max_consecutive_skips
         scope = Scope.of(pp_mesh, process_group)
         labels = Labels(labeler_for(track, "track"), labeler_for(clip_by, "clip_by"))
         if blame and not self._selection.roots and self._selection.tensors:
@@ -129,7 +130,25 @@ class GradClipper:
         self.max_norm, self.skip_above = max_norm, skip_above
         if blame:
             self._blame = Blame()
-            self._blame.follow(Survey(self._selection, checked=False))
+            self._blame.follow(Model(self._selection, checked=False))
+
+    def _configure(
+        self,
+        selection: Selection,
+        order: float,
+        process_groups: tuple[Group | None, Group | None],
+        on_skip: Callable[[Incident], object] | None,
+        incident_log: str | os.PathLike[str] | None,
+        track_weights: bool,
+    ) -> None:
+        """What a new clipper and an unpickled one have in common. It has no labels yet."""
+        self._selection, self._order, self._process_groups = selection, order, process_groups
+        self._on_skip, self._incident_log = on_skip, incident_log
+        self._track_weights = bool(track_weights)
+        self._blame = None
+        self._last: _LastStep | None = None
+        self._tried: tuple[object, ...] = ()
+        self._use_labels(None)
 
     def _agree_on(self, labels: Labels, scope: Scope) -> None:
         for labeler in (labels.track, labels.clip_by):
@@ -137,11 +156,11 @@ class GradClipper:
                 raise ValueError(
                     f"{labeler.option} needs names, which bare tensors lack. Pass their module."
                 )
-        survey = Survey(self._selection, checked=False)
-        description = describe(survey, by_parameter=True)
-        weights = Gradients(survey, Plan(description, Request(scope)), weights=True)
-        check_order(weights, self._order)
-        labels.agree(description, scope, weights.plan.route.hops(weights.device))
+        model = Model(self._selection, checked=False)
+        idle = named_gradients(model, scope, grads=[None] * len(model.parameters))
+        route = idle.plan.route
+        check_order(route, self._order)
+        labels.agree(model, idle.plan.pieces, scope, route.hops(idle.device, route.everyone))
         if labels.clip_by and not labels.groups:
             raise ValueError(
                 "clip_by puts no parameter in any group, so nothing would be clipped. Check the "
@@ -201,7 +220,8 @@ class GradClipper:
         Args:
             skip: True on any rank skips on all. Every rank passes it, or none does.
         """
-        return self._clip(self._gradients((), skip), None, skip, look=False)[0]
+        result, _ = self._clip(self._gradients((), skip), None, skip, sync=False)
+        return result
 
     @entry_point
     def step(
@@ -222,14 +242,14 @@ class GradClipper:
         scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
         # A flag that a fused optimizer copies to the CPU may arrive after it is read.
         on_one_accelerator = len(gradients.devices) <= 1 and not devices.is_host(gradients.device)
-        look = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
-        result, skipped = self._clip(gradients, scaled, skip, look)
+        sync = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
+        result, skipped = self._clip(gradients, scaled, skip, sync)
         if scaled:
             scaled.update()
         # A framework's wrapper would unscale and update once more.
         with switched_off(scaler) if scaler else contextlib.nullcontext():
             stepping.step_unless(optimizers, result.skipped if skipped is None else skipped)
-        self._last = result, gradients.stamp()  # fused optimizers count as writing to gradients
+        self._last = _LastStep(result, stamp_of(gradients))  # fused optimizers write to gradients
         return result
 
     @entry_point
@@ -249,11 +269,12 @@ class GradClipper:
         scaling.check_caller_can_step(optimizers)
         gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
         scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
-        result, skipped = self._clip(gradients, scaled, skip, look=True)
+        result, skipped = self._clip(gradients, scaled, skip, sync=True)
         if scaled:
             scaled.leave_to_caller()
-        for param in gradients.parameters if skipped else ():
-            param.grad = None
+        if skipped:
+            for param in gradients.parameters:
+                param.grad = None
         return result
 
     @entry_point
@@ -263,16 +284,16 @@ class GradClipper:
         Call it before `zero_grad`. After a clip, it gives the norms from before that clip.
         """
         whole_number(top, "top", 0)
-        survey = Survey(self._selection)
-        gradients = Gradients(survey, plan_for(survey, self._request(None)))
+        model = Model(self._selection)
+        gradients = self._gradients_of(model, has_skip=False)
         warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
         last = None
-        if self._last and self._last[1] == gradients.stamp():
-            result = self._last[0]
+        if self._last and self._last.stamp == stamp_of(gradients):
+            result = self._last.result
             scales = {group: scale.item() for group, scale in result.scales.items()}
             labels = self._labels if self._groups else None
             last = LastClip(result.total_norm.item(), result.scale.item(), labels, scales)
-        return explain(survey, gradients.plan.route.scope, self._order, top, last, self._blame)
+        return explain(model, gradients.plan.route.scope, self._order, top, last, self._blame)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The counts and the rules' states, as CPU tensors that are equal on all ranks."""
@@ -282,20 +303,31 @@ class GradClipper:
         """Resume from `state`. If it does not fit, this raises and changes nothing."""
         self._state.load(state)
 
-    def _request(self, skip: object) -> Request:
-        extras = Extras(guard=True, weights=self._track_weights, skip=skip is not None)
-        return Request(Scope.of(*self._process_groups), self._labels, extras, self._order <= 0)
+    def _gradients_of(self, model: Model, has_skip: bool) -> Gradients:
+        scope = Scope.of(*self._process_groups)
+        columns = Columns.of(
+            pipelined=scope.pipelined,
+            tracked=len(self._tracked),
+            groups=len(self._groups),
+            weights=self._track_weights,
+            # Another stage may have outsiders, and all must reduce the same columns.
+            outsiders=model.own_count < len(model.parameters) or scope.pipelined,
+            skip=has_skip,
+        )
+        return gradients_of(
+            model, scope, columns=columns, labels=self._labels, by_parameter=self._order <= 0
+        )
 
     def _gradients(
         self, optimizers: Sequence[Optimizer], skip: object, scaled: bool = False
     ) -> Gradients:
         """This step's gradients. Whatever is wrong with the call raises here."""
         held = list(parameters_in(optimizers))
-        survey = Survey(self._selection, held)
-        stepping.check_outsiders(survey, held, scaled)
-        gradients = Gradients(survey, plan_for(survey, self._request(skip)))
-        check_order(gradients, self._order)
-        if self._selection.tensors and gradients.missing:
+        model = Model(self._selection, held)
+        stepping.check_outsiders(model, held, scaled)
+        gradients = self._gradients_of(model, has_skip=skip is not None)
+        check_order(gradients.plan.route, self._order)
+        if self._selection.tensors and gradients.idle:
             check_list_is_current(gradients)
         warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
         if skip is not None:
@@ -307,9 +339,9 @@ class GradClipper:
         gradients: Gradients,
         scaled: scaling.ScaledStep | None,
         skip: bool | Tensor | None,
-        look: bool,
+        sync: bool,
     ) -> tuple[ClipResult, bool | None]:
-        """Measure, decide, apply. Also returns whether to skip, if the host has looked."""
+        """Measure, decide, apply. Also returns whether to skip, if it has synced with the host."""
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
         flag = skip_flag(skip, gradients.device)
         self._state.move_to(gradients.device)
@@ -317,25 +349,21 @@ class GradClipper:
             self._try_rules(limit, gradients.device)
             scaled.unscale_(gradients)
         listening = self._on_skip is not None or self._incident_log is not None
-        replicas = (
-            reach.replicas_of(gradients, self._order) if listening or skip is not None else ()
-        )
-        weights = (
-            Gradients(gradients.survey, gradients.plan, weights=True)
-            if self._track_weights
-            else None
-        )
-        norms = measure(gradients, self._order, weights, flag, replicas)
+        replicas: Chain = ()
+        if listening or skip is not None:
+            replicas = reach.replicas_of(gradients, self._order)
+        norms = measure(gradients, self._order, flag, replicas)
 
         decision = decide(norms, limit, self._skip_limit, self._state)
-        result, self._last = record(norms, decision, self._state, self._tracked, self._groups), None
+        result = record(norms, decision, self._state, self._tracked, self._groups)
+        self._last = None
         if self._blame:
             self._blame.close_step()
-            self._blame.follow(gradients.survey)
+            self._blame.follow(gradients.model)
         if scaled:
             scaled.report(~decision.finite)
-        looks = look or listening or self._patience is not None
-        streak = int(self._state.counts[-1]) if looks else None
+        sync = sync or listening or self._patience is not None
+        streak = self._state.consecutive_skips() if sync else None
         if streak:
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
                 if listening:
@@ -349,7 +377,7 @@ class GradClipper:
             scale_groups_(gradients, decision.scales)
         elif not only_measures(limit):
             scale_(gradients.batches, decision.scales[0])
-        self._last = result, gradients.stamp()
+        self._last = _LastStep(result, stamp_of(gradients))
         return result, None if streak is None else streak > 0
 
     def _try_rules(self, limit: limits.Limit, device: torch.device) -> None:
@@ -367,15 +395,12 @@ class GradClipper:
         self, gradients: Gradients, decision: Decision, result: ClipResult, loss_scale: float
     ) -> Incident:
         """Every rank must call this."""
-        outsiders = gradients.survey.parameters[gradients.survey.own_count :]
-        survey, scope = (
-            Survey(self._selection, outsiders, checked=False),
-            gradients.plan.route.scope,
-        )
-        explanation = explain(survey, scope, self._order, 10, None, self._blame)
+        outsiders = gradients.model.parameters[gradients.model.own_count :]
+        model = Model(self._selection, outsiders, checked=False)
+        explanation = explain(model, gradients.plan.route.scope, self._order, 10, None, self._blame)
         norm, limit = result.total_norm.item(), float(decision.skip_limit)
         reason = incidents.reason_for(bool(decision.finite), norm, limit, loss_scale)
-        return Incident(int(self._state.counts[:2].sum()), reason, norm, limit, explanation)
+        return Incident(self._state.steps(), reason, norm, limit, explanation)
 
     def _check_patience(self, streak: int, result: ClipResult) -> None:
         if self._patience is not None and streak > self._patience:
@@ -412,19 +437,21 @@ class GradClipper:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This must not look at the model, which may itself be half unpickled."""
-        self._selection = selection_of(state["parameters"])
-        self._order: float = state["norm_type"]
-        self._process_groups: tuple[Group | None, Group | None] = state["groups"]
+        self._configure(
+            Selection(state["parameters"]),
+            state["norm_type"],
+            state["groups"],
+            state.get("on_skip"),
+            state.get("incident_log"),
+            state.get("track_weights", False),
+        )
+        if state.get("labels"):
+            self._use_labels(Labels.from_plain(state["labels"]))
+        if state.get("blame"):
+            self._blame = Blame()
         self.max_consecutive_skips = state["max_consecutive_skips"]
-        self._on_skip = state.get("on_skip")
-        self._incident_log = state.get("incident_log")
-        self._track_weights = bool(state.get("track_weights"))
-        self._blame = Blame() if state.get("blame") else None
-        self._last, self._tried = None, ()
-        self._use_labels(Labels.from_plain(state["labels"]) if state.get("labels") else None)
-        if "state" in state:
-            self.max_norm, self.skip_above = state["limits"]
-            self.load_state_dict(state["state"])
+        self.max_norm, self.skip_above = state["limits"]
+        self.load_state_dict(state["state"])
         vars(self).update(state.get("attributes", {}))
 
 

@@ -27,8 +27,8 @@ class Decision(NamedTuple):
 
 def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: State) -> Decision:
     columns = norms.columns
-    total = norms.values[0]
-    own = norms(columns.groups or columns.total)
+    total = norms.total
+    own = norms.of(columns.groups or columns.total)
     scalable = accepted = finite = total <= norms.largest
     if columns.outsiders:
         scalable = accepted = finite = finite & (norms.values[columns.outsiders.start] < math.inf)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from .._base.warn import warn_once
-from .._model.survey import Survey
+from .._model.model import Model
 from .._torch.optimizer_wrappers import layers_of, report_outcome
 
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -51,14 +51,14 @@ def _needs_arguments(kind: Any) -> bool:
     return False
 
 
-def check_outsiders(survey: Survey, held: Sequence[Tensor], scaled: bool) -> None:
+def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool) -> None:
     """Complain if the optimizers, which hold `held`, would update more than the clipper sees."""
-    outsiders = survey.parameters[survey.own_count :]
+    outsiders = model.parameters[model.own_count :]
     if not (unseen := sum(param.requires_grad for param in outsiders)):
         return
     cause = f"The optimizers hold {unseen} trainable parameters that this GradClipper does not"
     cure = "Build it from the modules that hold them all."
-    selection = survey.selection
+    selection = model.selection
     if selection.tensors and not selection.roots and len(outsiders) == len(set(map(id, held))):
         raise RuntimeError(f"{cause}, and none that it does: its list is stale. {cure}")
     if scaled:

@@ -120,7 +120,7 @@ class ScaledStep:
         if not (before or now):
             unscale_(gradients.batches, self.loss_scale)
         else:
-            ids = [id(gradients.parameters[index]) for index in gradients.indices]
+            ids = list(map(id, gradients.parameters))
             rest = [key not in before and key not in now for key in ids]
             unscale_(gradients.batches_of(rest), self.loss_scale)
             if earlier and now:  # the caller has divided by the updated scale

@@ -83,10 +83,20 @@ class State:
 
     def count(self, accepted: Tensor, skipped: Tensor, clipped: Tensor) -> Tensor:
         """Count one step. Returns the counts as they now are, apart from the last."""
-        flags = torch.stack([accepted, skipped, clipped, skipped, *[self._true] * 3, skipped])
-        counts = self.counts + flags[:4]
-        torch.mul(counts, flags[4:], out=self.counts)  # an accepted step ends the skips in a row
+        adds = accepted, skipped, clipped, skipped
+        keeps = self._true, self._true, self._true, skipped  # accepting ends the skips in a row
+        added, kept = torch.stack([*adds, *keeps]).chunk(2)
+        counts = self.counts + added
+        torch.mul(counts, kept, out=self.counts)
         return counts
+
+    def steps(self) -> int:
+        """The steps so far, accepted or skipped. This and the next cost a host sync."""
+        accepted, skipped, _, _ = self.counts.tolist()
+        return accepted + skipped
+
+    def consecutive_skips(self) -> int:
+        return int(self.counts[COUNTS.index("consecutive_skips")])
 
     def _key(self, option: str, name: str) -> str:
         """A plain `ZClip` keeps its statistics in the nine keys, as 0-dim tensors."""

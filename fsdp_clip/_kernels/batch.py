@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._ranks.layout import REPLICA, Layout
+
 
 class Form(enum.IntEnum):
     DENSE = enum.auto()  # real, and filling a stretch of memory
@@ -24,7 +26,12 @@ class Batch(NamedTuple):
     foreach: bool  # whether foreach operators may be used
     tensors: list[Tensor]
     slots: list[int]  # for each tensor, which power it adds to and which scale it takes
-    layout: int = 0  # an index into the plan's layouts, of no concern to a kernel
+    layout: Layout = REPLICA  # of no concern to a kernel
+
+    @property
+    def kind(self) -> tuple[torch.device, torch.dtype, Form, bool]:
+        """Batches of one kind can go to a kernel together."""
+        return self.device, self.dtype, self.form, self.foreach
 
     def by_slot(self) -> dict[int, list[Tensor]]:
         found: dict[int, list[Tensor]] = {}

@@ -21,15 +21,16 @@ def fold(values: Tensor, targets: Sequence[int], maximum: bool, out: Tensor) -> 
     if devices.is_host(device):
         index = devices.kept(targets, device, lambda: torch.tensor(targets, device=device))
         out.zero_()
-        out.scatter_reduce_(0, index, values, "amax") if maximum else out.index_add_(
-            0, index, values
-        )
+        if maximum:
+            out.scatter_reduce_(0, index, values, "amax")
+        else:
+            out.index_add_(0, index, values)
         return
 
     def upload() -> list[Tensor]:
         return [devices.upload(table, device) for table in _tables(targets, len(out))]
 
-    first, second = devices.kept((targets, len(out)), device, upload, size=len(targets))
+    first, second = devices.kept((targets, len(out)), device, upload)
     reduce = torch.amax if maximum else torch.sum
     padded = torch.nn.functional.pad(values, (0, 1))
     reduce(reduce(padded.take(first), 1).take(second), 1, out=out)

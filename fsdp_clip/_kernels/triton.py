@@ -98,7 +98,7 @@ def _table_of(batch: Batch) -> _Table:
         rows = devices.upload([*addresses, *lengths, *slots, *firsts[:-1], *by_slot], batch.device)
         return _Table(rows, len(slots), slots[-1] + 1, tiles, firsts[-1])
 
-    return devices.kept(columns, batch.device, upload, size=len(tensors))
+    return devices.kept(columns, batch.device, upload)
 
 
 def _is_interpreting() -> bool:

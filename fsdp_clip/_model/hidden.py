@@ -11,15 +11,13 @@ from torch import Tensor, nn
 
 from .._torch import ddp, fsdp1
 from .._torch.classes import DTensor, FullyShardedDataParallel
-from .description import Description
-from .selection import walk
+from .model import Model
 
 
-def check_hidden_weights(description: Description) -> None:
-    modules, source = list(description.prefixes), description.survey.selection.source
-    inside_fsdp1 = set(
-        walk([m for m in modules if isinstance(m, FullyShardedDataParallel)]).modules
-    )
+def check_hidden_weights(model: Model) -> None:
+    modules = [module for root in model.selection.roots for module in root.modules()]
+    units = (module for module in modules if isinstance(module, FullyShardedDataParallel))
+    inside_fsdp1 = {module for unit in units for module in unit.modules()}
     for module, weight in _loose_tensors(m for m in modules if m not in inside_fsdp1):
         if fsdp1.is_view_of_flat(weight):
             raise ValueError(
@@ -28,9 +26,10 @@ def check_hidden_weights(description: Description) -> None:
                 "To clip a subset, wrap it as a unit of its own, or set use_orig_params=True "
                 "and call mark_sharded(subset, model.process_group)."
             )
-    for _, weight in _loose_tensors(modules if source is None else walk([source]).modules):
+    source, seen = model.selection.source, set(map(id, model.parameters))
+    for _, weight in _loose_tensors(modules if source is None else source.modules()):
         shard = ddp.shard_behind(weight) if isinstance(weight, DTensor) else None
-        if shard is not None and id(shard) not in description.positions:
+        if shard is not None and id(shard) not in seen:
             raise ValueError(
                 "Over tensor parallelism, DDP drops the sharded parameters from its modules in the "
                 "first forward. Pass a list(model.parameters()) that was taken before then. In "
@@ -39,7 +38,7 @@ def check_hidden_weights(description: Description) -> None:
 
 
 def _loose_tensors(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Tensor]]:
-    kinds = {Tensor, DTensor}
     for module in modules:
-        if not kinds.isdisjoint(map(type, values := vars(module).values())):
-            yield from ((module, value) for value in values if type(value) in kinds)
+        for value in vars(module).values():
+            if type(value) in (Tensor, DTensor):
+                yield module, value

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .._base import memo
 from .._ranks.axis import Axis, is_live, this_rank, world
 from .._ranks.layout import Layout
 
@@ -21,6 +20,25 @@ SHARDED, TIED = "sharded", "tied"
 COMPLETE = "complete"
 
 _latest: dict[str, Axis] = {}  # for marks that were unpickled in the process that made them
+
+
+class _Version:
+    """A new one stands for each state of the marks. It is an object, which a compiler guards."""
+
+
+_version = _Version()
+
+
+def version() -> object:
+    return _version
+
+
+def write(updates: Iterable[tuple[object, Marks]]) -> None:
+    """Give each module or parameter its marks, and outdate every plan."""
+    global _version
+    for owner, marks in updates:
+        vars(owner)[ATTRIBUTE] = marks
+    _version = _Version()
 
 
 class _LiveMark(str):
@@ -68,12 +86,10 @@ def resolve(mark: str) -> Axis:
 
 def apply(base: Layout, marks: Marks, fsdp1: bool = False) -> Layout:
     """`base` with `marks` added. Under `fsdp1` a mark may repeat what the unit knows."""
-    return memo.remembered((base, marks, fsdp1), lambda: _applied(base, marks, fsdp1))
-
-
-def _applied(base: Layout, marks: Marks, fsdp1: bool) -> Layout:
     result = base
-    for mark in (mark for mark in marks if mark != COMPLETE):
+    for mark in marks:
+        if mark == COMPLETE:
+            continue
         axis = resolve(mark)
         if not is_here(axis):
             raise ValueError(

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._api.validate import examine
 from .._base.arguments import norm_order
 from .._base.entry import entry_point
-from .._engine.gradients import Gradients
+from .._diagnose.validate import examine
+from .._engine.gradients import Gradients, named_gradients
 from .._engine.measure import measure
+from .._model.hidden import check_hidden_weights
 from .._ranks import collectives
 from .._ranks.axis import Axis, this_rank, world
+from .._ranks.layout import UNSCOPED
 from .._torch.classes import DTensor
 from . import roll_call
 from .calls import Call
@@ -117,19 +119,23 @@ class Audit:
 def _find_truth(call: Call) -> _Truth | None:
     """None if this call is not worth a verdict. All ranks that it covers agree on that."""
     try:
-        order, gradients = norm_order(call.norm_type), call.gradients(any_subset=True)
+        order = norm_order(call.norm_type)
+        model, grads = call.read()
+        check_hidden_weights(model)
+        gradients = named_gradients(model, UNSCOPED, any_subset=True, grads=grads)
+        gradients.plan.check_absent_units()
     except (TypeError, ValueError, RuntimeError) as error:
         raise _Unknown(str(error)) from None
     route = gradients.plan.route
     if order <= 0 and route.sharded:
         raise _Unknown(f"shards cannot add up a norm of order {order}.")
-    if not roll_call.all_present(route.reach):
+    if not roll_call.all_present(route.everyone):
         raise _Unknown(
             "not all ranks that hold these parameters made this call. If the script filters them "
             "by `.grad`, some ranks may be left with none. Pass them all, on every rank."
         )
-    hops = route.hops(gradients.device)
-    norm = measure(gradients, order, replicas=route.left_out).values[0].item()
+    hops = route.hops(gradients.device, route.everyone)
+    norm = measure(gradients, order, replicas=route.replicas).total.item()
     if not 0 < norm < math.inf:
         return None
     problems = examine(gradients, order, hops).problems
@@ -145,13 +151,13 @@ def _norms_by_rank(result: Tensor, hops: list[collectives.Hop]) -> dict[int, flo
 
 def _layout_cause(gradients: Gradients) -> str | None:
     plan = gradients.plan
-    layouts = [plan.layouts[index] for index in set(plan.gradient_layouts)]
-    meshes = {spec and id(spec.mesh) for spec in gradients.survey.specs}
-    if any(piece.in_fsdp1 for piece in plan.pieces):
-        if plan.outer_units or gradients.missing:
+    layouts = [section.layout for section in plan.sections]
+    meshes = {spec and id(spec.mesh) for spec in gradients.model.specs}
+    if any(piece.fsdp1_unit for piece in plan.pieces):
+        if gradients.idle or any(piece.came_without_unit for piece in plan.pieces):
             return "FSDP1's parameters are plain shards, so each rank measured only its own."
         return "FSDP1's method reduces over one group, but this model is split over others too."
-    if gradients.survey.replaced:
+    if gradients.model.replaced:
         return "after a forward, fully_shard shows copies of its parameters that have no gradient."
     if len(meshes) > 1:
         return "the gradients lie on different meshes, or only some are DTensors."
@@ -161,6 +167,6 @@ def _layout_cause(gradients: Gradients) -> str | None:
 
 
 def _arithmetic_cause(gradients: Gradients) -> str:
-    if any(dtype in (torch.float16, torch.bfloat16) for _, dtype in gradients.batches.kinds):
+    if gradients.batches.dtypes & {torch.float16, torch.bfloat16}:
         return "it adds up in 16 bits, where the sum overflows or loses its precision."
     return "it adds up in float32, which loses precision or overflows on large tensors."

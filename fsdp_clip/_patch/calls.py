@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._api import functions, steps
+from .._api import functions
 from .._base.arguments import norm_limit, norm_order
 from .._base.entry import entry_point
-from .._engine.gradients import Gradients
-from .._engine.plan import Request, plan_for
-from .._model.selection import Selection, walk
-from .._model.survey import Survey
+from .._engine.gradients import gradients_of
+from .._engine.measure import total_norm
+from .._engine.scale import clip_
+from .._model.model import Model
+from .._model.selection import Selection
+from .._model.tree import walk
+from .._model.wrappers import FSDP1, FullyShard, Wrapper
 from .._ranks.layout import UNSCOPED
 from .._torch import accelerator as accelerate
-from .._torch.classes import DTensor, FSDPModule, FullyShardedDataParallel, Replicate
+from .._torch.classes import DTensor, Replicate
 
 
 class Call(NamedTuple):
@@ -29,23 +32,23 @@ class Call(NamedTuple):
     around: list[nn.Module]
     loss_scale: float = 1.0
 
-    def gradients(self, any_subset: bool = False) -> Gradients:
+    def read(self) -> tuple[Model, list[Tensor | None]]:
+        """The model, and for each of its parameters the gradient, if the call is about it."""
         selection, source = self.selection, self.selection.source
         if self.around:
-            selection = Selection([*self.around, *selection.tensors])
-        elif source is not None and _holds(source, FSDPModule):  # it may be showing copies
+            model = Model(Selection([*self.around, *selection.tensors]))
+            given = set(map(id, selection.tensors))
+            return model, [p.grad if id(p) in given else None for p in model.parameters]
+        if source is not None and _holds(source, FullyShard):  # it may be showing copies
             selection = Selection(source)
-        survey = Survey(selection)
-        plan = plan_for(survey, Request(UNSCOPED, by_parameter=True, any_subset=any_subset))
-        if not self.around:
-            return Gradients(survey, plan)
-        given = set(map(id, self.selection.tensors))
-        params = plan.by_piece(survey.parameters)
-        return Gradients(survey, plan, values=[p.grad if id(p) in given else None for p in params])
+        model = Model(selection)
+        return model, [param.grad for param in model.parameters]
 
 
-def _holds(module: nn.Module, kind: type) -> bool:
-    return any(issubclass(each, kind) for each in set(map(type, walk([module]).modules)))
+def _holds(module: nn.Module, kind: type[Wrapper]) -> bool:
+    tree, _ = walk(module)
+    tree.keep_on(module)  # the next step asks again
+    return any(isinstance(wrapper, kind) for wrapper in tree.wrappers)
 
 
 def torch_clip(
@@ -71,8 +74,8 @@ def torch_clip(
 def _read(parameters: Any) -> tuple[Any, list[Tensor]]:
     """What to clip, and the parameters. `module.parameters()` stands for a fully_shard module."""
     selection = Selection(parameters)
-    if selection.source is not None and _holds(selection.source, FSDPModule):
-        return selection.source, Survey(Selection(selection.source), checked=False).parameters
+    if selection.source is not None and _holds(selection.source, FullyShard):
+        return selection.source, Model(Selection(selection.source), checked=False).parameters
     return selection, selection.tensors
 
 
@@ -83,9 +86,7 @@ def fsdp1_clip(model: nn.Module, max_norm: Any, norm_type: Any = 2.0) -> Tensor:
 def fsdp1_models(accelerator: Any) -> list[nn.Module]:
     if accelerator.distributed_type.name != "FSDP":
         return []
-    return [
-        m for m in accelerate.prepared_models(accelerator) if _holds(m, FullyShardedDataParallel)
-    ]
+    return [m for m in accelerate.prepared_models(accelerator) if _holds(m, FSDP1)]
 
 
 def accelerate_clip(accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Tensor:
@@ -100,7 +101,8 @@ def accelerate_clip(accelerator: Any, parameters: Any, max_norm: Any, norm_type:
 
 @entry_point
 def _clip_part(call: Call, limit: float | Tensor) -> Tensor:
-    gradients = call.gradients()
-    norm, result = steps.total_norm(gradients, call.norm_type, error_if_nonfinite=False)
-    steps.clip_(gradients, limit, norm)
+    model, grads = call.read()
+    gradients = gradients_of(model, UNSCOPED, by_parameter=call.norm_type <= 0, grads=grads)
+    norm, result = total_norm(gradients, call.norm_type, error_if_nonfinite=False)
+    clip_(gradients, limit, norm)
     return result

@@ -148,9 +148,9 @@ def _read_twice(parameters: Any) -> tuple[Selection, Any]:
     selection = Selection(parameters)
     if isinstance(parameters, Tensor) or selection.roots:
         return selection, parameters
-    return selection, (
-        p for p in selection.tensors
-    ) if selection.is_generator else selection.tensors
+    if selection.is_generator:
+        return selection, (param for param in selection.tensors)
+    return selection, selection.tensors
 
 
 def _say_if_unused() -> None:

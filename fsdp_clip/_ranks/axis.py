@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from .._base import memo
 from .._torch import groups
 from .._torch.classes import DeviceMesh, ProcessGroup
 
@@ -20,6 +19,7 @@ class Axis(NamedTuple):
     # A group made outside torch's registry, as by torchft, does not tell its global ranks. Its
     # `ranks` are then invented, except for this one's, so that it overlaps no other axis.
     foreign: bool = False
+    backends: tuple[tuple[str, str], ...] = ()  # for each type of device; a foreign group has none
 
     @property
     def size(self) -> int:
@@ -61,20 +61,29 @@ def is_live(group: ProcessGroup) -> bool:
     return group in groups.registered_groups() or not groups.was_registered(group)
 
 
+# Listing a group's ranks takes time in proportion to their number.
+_axes: weakref.WeakKeyDictionary[ProcessGroup, Axis] = weakref.WeakKeyDictionary()
+
+
 def axis_of(group: ProcessGroup) -> Axis:
-    return memo.remembered((Axis, id(group)), lambda: _read_group(group), group)
-
-
-def _read_group(group: ProcessGroup) -> Axis:
     if not is_live(group):
         raise ValueError(
             "This process group has been destroyed. Pass a group made after the latest "
             "init_process_group, and wrap FSDP1 and DDP models anew."
         )
-    if group in groups.registered_groups():
-        return Axis(frozenset(dist.get_process_group_ranks(group)), weakref.ref(group))
-    ranks = (this_rank() + (place - group.rank()) * id(group) for place in range(group.size()))
-    return Axis(frozenset(ranks), weakref.ref(group), foreign=True)
+    if group not in _axes:
+        _axes[group] = _read_group(group)
+    return _axes[group]
+
+
+def _read_group(group: ProcessGroup) -> Axis:
+    if group not in groups.registered_groups():
+        ranks = (this_rank() + (place - group.rank()) * id(group) for place in range(group.size()))
+        return Axis(frozenset(ranks), weakref.ref(group), foreign=True)
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    backends = tuple((device_type, backend) for device_type, _, backend in pairs)
+    members = frozenset(dist.get_process_group_ranks(group))
+    return Axis(members, weakref.ref(group), backends=backends)
 
 
 def axis_from_argument(given: Group, name: str) -> Axis:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base import devices, memo
+from .._base import devices
 from .._base.devices import CPU, move
 from .axis import Axis
 
@@ -20,16 +20,6 @@ _SAME_BITS = {torch.float64: torch.int64, torch.float32: torch.int32}
 Hop = tuple[Axis, torch.device]  # a group, and the device on which it carries tensors
 
 
-def _backends(axis: Axis) -> dict[str, str]:
-    """The group's backend for each type of device. A foreign group does not tell."""
-
-    def read() -> dict[str, str]:
-        pairs = (pair.partition(":") for pair in dist.get_backend_config(axis.group).split(","))
-        return {device_type: backend for device_type, _, backend in pairs}
-
-    return {} if axis.foreign else memo.remembered((_backends, axis), read)
-
-
 def device_for(axis: Axis, home: torch.device, known_type: str | None) -> torch.device:
     """Where a tensor from `home` has to be for the group of `axis` to carry it.
 
@@ -37,7 +27,7 @@ def device_for(axis: Axis, home: torch.device, known_type: str | None) -> torch.
     rest on `home`, or two ranks would wait for each other in different backends. It rests on
     `known_type`, which all ranks know alike, and else falls on the accelerator.
     """
-    backends = _backends(axis)
+    backends = dict(axis.backends)
     if len(set(backends.values())) > 1:
         usable = [kind for kind in backends if kind != "cpu" and devices.is_available(kind)]
         agreed = known_type if known_type in backends else next(iter(usable), "cpu")
@@ -95,8 +85,8 @@ def gather_uneven(local: Tensor, axis: Axis) -> list[Tensor]:
 
 def gather_objects(value: _T, axis: Axis, device: torch.device) -> list[_T]:
     """`dist.all_gather_object`, which we cannot use because it needs numpy."""
-    if set(_backends(axis).values()) == {"fake"}:  # a simulated rank has no peers to hear from
-        return [value]
+    if {backend for _, backend in axis.backends} == {"fake"}:
+        return [value]  # a simulated rank has no peers to hear from
     data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
     return [pickle.loads(bytes(row.tolist())) for row in gather_uneven(data.to(device), axis)]
 

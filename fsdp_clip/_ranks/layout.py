@@ -29,6 +29,10 @@ class Layout(NamedTuple):
         """All the axes along which it lies within one stage."""
         return (*self.split, *(axis for axis, _ in self.partial), *self.copied)
 
+    def gathered(self) -> Layout:
+        """The layout of the whole tensor, of which each of the same ranks holds a copy."""
+        return self._replace(split=(), partial=(), copied=self.axes)
+
 
 REPLICA = Layout()
 

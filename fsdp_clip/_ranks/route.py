@@ -1,6 +1,6 @@
-"""A route is the all-reduces of one call, and the weight of each layout under them.
+"""A route is the all-reduces of one call, and the share of each layout under them.
 
-A weight is the share of a piece that this rank contributes. It is chosen so that every element
+A share is the fraction of a piece that this rank contributes. It is chosen so that every element
 of the unsharded gradient counts once in the sum over the ranks that reduce.
 
 Every rank comes to the same route on its own, from groups that already exist. It follows from
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base import devices, memo
+from .._base import devices
 from .._base.devices import CPU
 from .._torch import groups
 from . import collectives
@@ -24,96 +24,96 @@ from .cover import Chain, chains_for, covers, nests, row_of
 from .layout import Layout, Scope
 
 
-class Route(NamedTuple):
-    """Layouts add into rows. `row_legs` reduce chosen rows, then `legs` reduce the rows' sum.
+class Share(NamedTuple):
+    """How the pieces of one layout count."""
 
-    There is one row and no row leg unless the layouts lack a common group.
+    row: int
+    fraction: float
+
+
+class Route(NamedTuple):
+    """Layouts add into rows, which are then reduced: `by_row`, `common`, and `between_stages`.
+
+    There is one row, and nothing in `by_row`, unless the layouts lack a common group.
     """
 
     scope: Scope
-    shares: list[tuple[int, float]]  # for each layout, its row and its weight
+    shares: dict[Layout, Share]
     rows: int
-    row_legs: dict[Axis, list[int]]
-    legs: Chain
-    stage_leg: Axis | None  # comes last
-    named: Chain  # groups that reach every rank known to hold this stage, replicas included
-    left_out: Chain  # those of `named` that the legs do not cover
+    by_row: dict[Axis, list[int]]  # groups that reduce only these rows
+    common: Chain  # groups that reduce the sum of all rows
+    between_stages: Axis | None
+    replicas: Chain  # the other groups of this stage, over which the norm need not be reduced
+    everyone: Chain  # groups over which, in turn, a value reaches all known to hold the model
     sharded: bool
     device_type: str | None  # on which this stage communicates, if its layouts tell
 
     @property
     def is_local(self) -> bool:
-        return not (self.row_legs or self.legs or self.stage_leg)
-
-    @property
-    def reach(self) -> Chain:
-        """Groups over which, in turn, a value reaches every rank known to hold the model."""
-        whole = self.scope.whole
-        return (whole,) if whole else (*self.named, *filter(None, [self.scope.stages]))
+        return not (self.by_row or self.common or self.between_stages)
 
     def device_for(self, axis: Axis, home: torch.device) -> torch.device:
         """Where a tensor from `home` must be for `axis` to carry it, on all its ranks alike."""
         scope = self.scope
-        between_stages = scope.pipelined and axis in (scope.stages, scope.whole)
-        known = scope.device_type if between_stages else self.device_type or scope.device_type
+        spans_stages = scope.pipelined and axis in (scope.stages, scope.whole)
+        known = scope.device_type if spans_stages else self.device_type or scope.device_type
         return collectives.device_for(axis, CPU if home.type == "meta" else home, known)
 
     def idle_device(self) -> torch.device:
         """The device of a rank that has no tensor to tell it by."""
         if device_type := self.scope.device_type or self.device_type:
             return devices.current(device_type)
-        return self.device_for(self.reach[0], CPU) if self.reach else CPU
+        return self.device_for(self.everyone[0], CPU) if self.everyone else CPU
 
-    def hops(self, home: torch.device, axes: Chain | None = None) -> list[collectives.Hop]:
-        """`axes`, or the whole reach, with a device for each."""
-        return [(a, self.device_for(a, home)) for a in (self.reach if axes is None else axes)]
-
-
-def route_for(layouts: tuple[Layout, ...], scope: Scope) -> Route:
-    return memo.remembered((Route, layouts, scope), lambda: _choose(layouts, scope))
+    def hops(self, home: torch.device, axes: Chain) -> list[collectives.Hop]:
+        """`axes`, with a device for each."""
+        return [(axis, self.device_for(axis, home)) for axis in axes]
 
 
-def _choose(layouts: tuple[Layout, ...], scope: Scope) -> Route:
-    stages, whole, _ = scope
+def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
+    stages, whole = scope.stages, scope.whole
     depth = stages.size if stages else 1
     _check(layouts, stages, whole)
     ordered = _in_agreed_order(layouts)
     chains: list[Chain] = [(whole,)] if whole else chains_for(ordered)
-    shares = []
+    shares = {}
     for each in layouts:
         row = 0 if whole else row_of(each, chains)
         ranks = whole.size // depth if whole else math.prod(axis.size for axis in chains[row])
         ties = math.prod(axis.size for axis in each.tied) if stages else 1
-        shares.append((row, each.shards / ranks / ties))
+        shares[each] = Share(row, each.shards / ranks / ties)
 
-    legs = chains[0] if len(chains) == 1 else ()
-    row_legs: dict[Axis, list[int]] = {}
-    for row, chain in enumerate(chains if len(chains) > 1 else ()):
-        for axis in chain:
-            row_legs.setdefault(axis, []).append(row)
-    for axis in (*row_legs, *legs):
+    common: Chain = ()
+    by_row: dict[Axis, list[int]] = {}
+    if len(chains) == 1:
+        (common,) = chains
+    else:
+        for row, chain in enumerate(chains):
+            for axis in chain:
+                by_row.setdefault(axis, []).append(row)
+    for axis in (*by_row, *common):
         _ = axis.group  # raises now, and not between two collectives
 
     # Twice around the stage if its groups do not form one mesh, so that its ranks end up alike.
-    named = () if whole else _named_axes(ordered, legs) * min(len(chains), 2)
+    stage = () if whole else _named_axes(ordered, common) * min(len(chains), 2)
     device_types = sorted(filter(None, {each.device_type for each in layouts}))
     return Route(
         scope,
         shares,
         len(chains),
-        row_legs,
-        legs,
-        stage_leg=stages if depth > 1 and not whole else None,
-        named=named,
-        left_out=tuple(axis for axis in named if axis not in legs),
+        by_row,
+        common,
+        between_stages=stages if depth > 1 and not whole else None,
+        replicas=tuple(axis for axis in stage if axis not in common),
+        everyone=(whole,) if whole else (*stage, *filter(None, [stages])),
         sharded=depth > 1 or any(each.split or each.partial for each in layouts),
         device_type=max(device_types, key=lambda kind: kind != "cpu", default=None),
     )
 
 
-def _named_axes(layouts: Sequence[Layout], legs: Chain) -> Chain:
-    """The legs and the axes of `layouts`, less those that lie within another."""
-    named = list(legs)
+def _named_axes(layouts: Sequence[Layout], common: Chain) -> Chain:
+    """`common` and the axes of `layouts`, less those that lie within another."""
+    named = list(common)
     axes = dict.fromkeys(axis for each in layouts for axis in each.axes if axis.size > 1)
     for axis in sorted(axes, key=lambda axis: -axis.size):
         if not any(nests(axis, other) for other in named):

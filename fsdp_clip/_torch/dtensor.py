@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import repeat
-from operator import attrgetter
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .classes import AsyncCollectiveTensor, DTensor
 
-_local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
-_spec_of: Callable[[Tensor], Any] = attrgetter("_spec")
+_ALREADY_LOCAL = {Tensor, nn.Parameter, NoneType}
 _LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spec there
 
 
-def spec_of(tensor: Tensor) -> Any:
+def spec_of(tensor: Tensor | None) -> Any:
     """A DTensor's spec, the one that DDP has left on a shard, or None."""
     return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, _LEFT_SPEC, None)
 
@@ -28,21 +26,23 @@ def local_of(tensor: Tensor) -> Tensor:
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
-def specs_of(tensors: Sequence[Tensor], types: set[type]) -> list[Any]:
-    """`spec_of` for each of `tensors`, which have these `types`, at the speed of C."""
-    if types == {DTensor}:
-        return list(map(_spec_of, tensors))
+def specs_of(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """`spec_of` for each, at the speed of C."""
+    types = set(map(type, tensors))
+    if types <= {DTensor, NoneType}:
+        return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
     if any(issubclass(each, DTensor) for each in types):
         return list(map(spec_of, tensors))
     return list(map(getattr, tensors, repeat(_LEFT_SPEC), repeat(None)))
 
 
-def locals_of(tensors: list[Tensor], types: set[type]) -> list[Tensor]:
-    """`local_of` for each of `tensors`, which have these `types`, at the speed of C."""
-    if types == {DTensor}:
-        tensors = list(map(_local_of, tensors))
+def locals_of(tensors: Sequence[Any]) -> list[Any]:
+    """`local_of` for each, at the speed of C. None stays None."""
+    types = set(map(type, tensors))
+    if DTensor in types and types <= {DTensor, *_ALREADY_LOCAL}:
+        tensors = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
         types = set(map(type, tensors))
-    return tensors if types == {Tensor} else list(map(local_of, tensors))
+    return list(tensors) if types <= _ALREADY_LOCAL else list(map(local_of, tensors))
 
 
 def zeros_placed_like(tensor: Any) -> Tensor:

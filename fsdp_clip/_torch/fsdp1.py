@@ -1,36 +1,48 @@
-"""FullyShardedDataParallel. The lists of a flat parameter have one entry for each member."""
+"""FullyShardedDataParallel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .classes import ProcessGroup
 
 FLATTENED = "_fsdp_flattened"  # set on flat parameters, and on the originals inside them
-members_of: Callable[[Tensor], Sequence[Any]] = attrgetter("_param_infos")  # .module, .param_name
-member_specs: Callable[[Tensor], Sequence[Any]] = attrgetter("_param_extensions")
-member_spans: Callable[[Tensor], Sequence[Any]] = attrgetter("_shard_param_infos")
 originals_of: Callable[[Tensor], Sequence[Tensor] | None] = attrgetter("_params")
-padding_of: Callable[[Tensor], int] = attrgetter("_shard_numel_padded")
+
+
+class Member(NamedTuple):
+    """One of the weights in a flat parameter."""
+
+    module: nn.Module
+    name: str
+    spec: Any  # its mesh and placements under tensor parallelism, or None
+    parameter: Tensor  # its original or, with use_orig_params=False, the flat parameter
+    # In the latter case, its start and length in this rank's shard. Padding is in no span.
+    span: tuple[int, int] | None
+
+
+def members_of(flat: Any) -> Iterator[Member]:
+    for index, info in enumerate(flat._param_infos):
+        spec = flat._param_extensions[index]
+        if flat._params is None:
+            where = flat._shard_param_infos[index]
+            span = where.offset_in_shard or 0, where.numel_in_shard or 0
+            yield Member(info.module, info.param_name, spec, flat, span)
+        else:
+            yield Member(info.module, info.param_name, spec, flat._params[index], None)
 
 
 def is_view_of_flat(tensor: Tensor) -> bool:
     return hasattr(tensor, FLATTENED) or hasattr(tensor._base, FLATTENED)
 
 
-def flat_of(unit: Any) -> Tensor | None:
-    handle = unit._handle
-    return None if handle is None else handle.flat_param
-
-
-def with_flats(units: list[Any]) -> tuple[list[Any], list[Tensor]]:
-    """The units that have a flat parameter, and those parameters."""
-    units = list(filter(attrgetter("_handle"), units))
-    return units, list(map(attrgetter("_handle.flat_param"), units))
+def flats_of(units: list[Any]) -> list[Tensor]:
+    """The flat parameters of those units that have one."""
+    return list(map(attrgetter("flat_param"), filter(None, map(attrgetter("_handle"), units))))
 
 
 def stand_ins(flat: Any) -> list[Tensor]:
@@ -55,6 +67,11 @@ def any_unreduced(flats: list[Any]) -> bool:
 def is_built(unit: Any) -> bool:
     """False for what is left of a unit whose constructor raised, or is still running."""
     return {"_handle", "_modules"} <= vars(unit).keys()
+
+
+def may_be_root(unit: Any) -> bool:
+    """A unit learns whether it lies inside another in the first forward."""
+    return unit._is_root is not False
 
 
 def shard_of(flat: Tensor) -> Tensor:

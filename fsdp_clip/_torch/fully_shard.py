@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 from types import NoneType
 from typing import Any
@@ -23,16 +23,18 @@ def param_groups(module: Any) -> Sequence[Any]:
     return groups
 
 
-def hidden_shards(group: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """What the module shows, and the sharded parameter, for a group that is not `is_sharded`."""
-    for param in group.fsdp_params:
-        home = param._module_info
-        yield home.module._parameters[home.param_name], param.sharded_param
+def hidden_shards(groups: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """In the groups that are unsharded for now: what a module shows, and the sharded parameter."""
+    for group in filterfalse(attrgetter("is_sharded"), groups):
+        for param in group.fsdp_params:
+            home = param._module_info
+            yield home.module._parameters[home.param_name], param.sharded_param
 
 
-def accumulating_parameters(group: Any) -> Sequence[Any]:
+def accumulating_parameters(groups: Sequence[Any]) -> list[Any]:
     """Those that may keep a gradient that is not yet reduced in another dtype, on the side."""
-    return () if group.mp_policy.reduce_dtype is None else group.fsdp_params
+    upcasting = (group for group in groups if group.mp_policy.reduce_dtype is not None)
+    return [param for group in upcasting for param in group.fsdp_params]
 
 
 def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: list[Any]) -> bool:
@@ -55,10 +57,11 @@ def wait_for_reductions(groups: Sequence[Any]) -> None:
                 param.grad_offload_event.synchronize()
 
 
-def unsharded_parameters(group: Any) -> list[Tensor | None]:
-    return [getattr(param, _UNSHARDED, None) for param in group.fsdp_params]
+def unsharded_parameters(groups: Sequence[Any]) -> list[Tensor | None]:
+    return [getattr(param, _UNSHARDED, None) for group in groups for param in group.fsdp_params]
 
 
-def meshes_of(group: Any) -> list[Any]:
-    """The data-parallel meshes of its parameters, each once."""
-    return list({id(p.mesh_info.mesh): p.mesh_info.mesh for p in group.fsdp_params}.values())
+def meshes_of(groups: Sequence[Any]) -> list[Any]:
+    """The data-parallel meshes of their parameters, each once."""
+    meshes = (param.mesh_info.mesh for group in groups for param in group.fsdp_params)
+    return list({id(mesh): mesh for mesh in meshes}.values())

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.utils._foreach_utils import _device_has_foreach_support
 from torch.utils.hooks import RemovableHandle
 

@@ -94,7 +94,7 @@ def _wrong_weights(device):
 
     def halved(*args):
         route = choose(*args)
-        return route._replace(shares=[(0, 0.25)] * len(route.shares))
+        return route._replace(shares=dict.fromkeys(route.shares, (0, 0.25)))
 
     fsdp_clip._engine.plan.route_for = halved
     report = validate(job.model)

@@ -214,7 +214,7 @@ def _blind_reader(device):
     replicate(job.model, device_mesh=mesh["dp"])
     job.backward()
     error_of(ValueError, validate, job.model)
-    fsdp_clip._model.describe.check_hidden_weights = lambda description: None
+    fsdp_clip._diagnose.validate.check_hidden_weights = lambda model: None
     return validate(job.model).problems
 
 

@@ -77,9 +77,12 @@ def test_modes():
 
 def test_modules_and_wrappers():
     layer = torch.nn.Linear(1, 1)
-    assert list(vars(layer)[modules.PARAMETERS]) == ["weight", "bias"]
+    (children,), (parameters,) = modules.tables_of([layer])
+    layer.child, layer.bias = torch.nn.Tanh(), None
+    assert list(children) == ["child"] and parameters == {"weight": layer.weight, "bias": None}
+    assert modules.scripted_tables_of([layer]) == ([children], [parameters])
     for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
-        assert set(vars(wrapper)[modules.CHILDREN]) < modules.WRAPPER_ATTRIBUTES
+        assert set(modules.children_of(wrapper)) < modules.WRAPPER_ATTRIBUTES
 
 
 def test_grad_scaler():
@@ -115,50 +118,51 @@ def _fully_shard(device):
     assert dtensor.spec_of(gain).placements == gain.placements
     assert dtensor.spec_of(gain).mesh is gain.device_mesh
     (group,) = fully_shard.param_groups(job.model)
-    assert group.is_sharded and None in fully_shard.unsharded_parameters(group)
-    assert fully_shard.meshes_of(group) == [gain.device_mesh]
+    assert group.is_sharded and None in fully_shard.unsharded_parameters([group])
+    assert fully_shard.meshes_of([group]) == [gain.device_mesh]
     loss = job.loss()
-    pairs = fully_shard.hidden_shards(group)
+    pairs = fully_shard.hidden_shards([group])
     assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)
-    unsharded = fully_shard.unsharded_parameters(group)
+    unsharded = fully_shard.unsharded_parameters([group])
     assert not fully_shard.await_reduction([group], unsharded, group.fsdp_params)
     job.model.set_requires_gradient_sync(False)
     loss.backward()
     assert fully_shard.await_reduction([group], unsharded, group.fsdp_params)
-    assert not fully_shard.accumulating_parameters(group)
+    assert not fully_shard.accumulating_parameters([group])
     job.model.set_requires_gradient_sync(True)
     job.loss().backward()
     fully_shard.wait_for_reductions([group])
     job.model.load_state_dict(job.model.to(device).state_dict())
     job.loss().backward()
     # We keep these from one call to the next.
-    assert all(map(operator.is_, unsharded, fully_shard.unsharded_parameters(group)))
+    assert all(map(operator.is_, unsharded, fully_shard.unsharded_parameters([group])))
 
 
 def _fsdp1(device):
     job = build("fsdp1-hybrid_shard", device)
-    flat = fsdp1.flat_of(job.model)
+    (flat,) = fsdp1.flats_of([job.model])
     assert fsdp1.is_flat(flat) and hasattr(flat, fsdp1.FLATTENED)
     assert fsdp1.is_view_of_flat(job.model.head.weight)
     assert fsdp1.originals_of(flat) is None and fsdp1.stand_ins(flat) == [flat]
     assert [group.size() for group in fsdp1.groups_of(job.model)] == [2, 2]
-    last = fsdp1.members_of(flat)[-1]
-    assert (last.module, last.param_name) == (job.model.head, "bias")
-    held = [span for span in fsdp1.member_spans(flat) if span.numel_in_shard]
-    assert held[-1].offset_in_shard + held[-1].numel_in_shard + fsdp1.padding_of(flat) == len(flat)
-    assert set(vars(job.model)[modules.CHILDREN]) < modules.WRAPPER_ATTRIBUTES
+    *_, last = members = list(fsdp1.members_of(flat))
+    assert (last.module, last.name) == (job.model.head, "bias") and last.parameter is flat
+    start, length = [member.span for member in members if member.span[1]][-1]
+    assert start + length + flat._shard_numel_padded == len(flat)
+    assert set(modules.children_of(job.model)) < modules.WRAPPER_ATTRIBUTES
     with job.model.no_sync():
         job.loss().backward()
     assert fsdp1.any_unreduced([flat])
     job.loss().backward()
     assert not (fsdp1.any_unreduced([flat]) or fsdp1.busy_states([job.model]))
-    assert fsdp1.is_built(job.model) and fsdp1.with_flats([job.model])[1][0] is flat
+    assert fsdp1.is_built(job.model) and fsdp1.may_be_root(job.model)
+    assert not fsdp1.may_be_root(job.model.layers[0])
     assert fsdp1.shard_of(flat).data_ptr() == flat.data_ptr() and fsdp1.shard_of(flat) is not flat
 
     unit = build("fsdp1-tp", device).model.layers[0]
-    flat = fsdp1.flat_of(unit)
+    (flat,) = fsdp1.flats_of([unit])
     assert fsdp1.originals_of(flat)[2] is unit.up.weight
-    assert fsdp1.member_specs(flat)[2].placements[0].is_shard()
+    assert list(fsdp1.members_of(flat))[2].spec.placements[0].is_shard()
     dist.barrier()
 
 

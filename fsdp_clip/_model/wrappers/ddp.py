@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -14,18 +14,32 @@ from ..._torch.classes import DTensor, Replicated
 from ..._torch.ddp import ddp_of, group_of
 from ..._torch.dtensor import local_of
 from ..._torch.tensors import version_of
-
-if TYPE_CHECKING:
-    from ..description import Description
-    from ..survey import Survey
-
-UNIT: Any = (DistributedDataParallel, Replicated)
+from .wrapper import Wrapper
 
 
-def visit(units: list[Any], survey: Survey, checked: bool) -> None:
-    for ddp in map(ddp_of, units if checked else ()):
-        if ddp is not None and not ddp.require_forward_param_sync:
-            _check_synced(ddp)
+class DDP(Wrapper):
+    UNIT = (DistributedDataParallel, Replicated)
+
+    def check_reduced(self) -> None:
+        for ddp in map(ddp_of, self.units):
+            if ddp is not None and not ddp.require_forward_param_sync:
+                _check_synced(ddp)
+
+    def layouts(self) -> list[Layout]:
+        layouts = []
+        for unit in self.units:
+            device_type = getattr(ddp_of(unit), "device_type", None)
+            layouts.append(Layout(copied=(axis_of(group_of(unit)),), device_type=device_type))
+        return layouts
+
+    @staticmethod
+    def before_reduction(unit: Any) -> list[Tensor | None]:
+        # DTensors inside belong to fully_shard, which has hooks of its own.
+        return [param for param in unit.parameters() if not isinstance(param, DTensor)]
+
+    @staticmethod
+    def data_axes(unit: Any) -> list[Axis]:
+        return [axis_of(group_of(unit))]
 
 
 def _check_synced(ddp: DistributedDataParallel) -> None:
@@ -42,17 +56,3 @@ def _check_synced(ddp: DistributedDataParallel) -> None:
             "DDP's last forward ran under no_sync() or no_grad(). If it was no_sync(), the "
             "gradients are not reduced yet: clip right after the backward that runs outside it."
         )
-
-
-def describe(unit: Any, description: Description) -> None:
-    device_type = getattr(ddp_of(unit), "device_type", None)
-    description.layouts.append(Layout(copied=(axis_of(group_of(unit)),), device_type=device_type))
-
-
-def before_reduction(unit: Any) -> list[Tensor | None]:
-    # DTensors inside belong to fully_shard, whose reader has its own.
-    return [param for param in unit.parameters() if not isinstance(param, DTensor)]
-
-
-def data_axes(unit: Any) -> list[Axis]:
-    return [axis_of(group_of(unit))]

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import memo
-from .._engine.gradients import Gradients
+from .._engine.gradients import gradients_of
 from .._engine.missed import warn_if_missed
-from .._engine.plan import Request, plan_for
 from .._kernels.memory import is_ordinary
+from .._model import marks
+from .._model.model import Model
 from .._model.selection import Selection
-from .._model.survey import Survey
 from .._ranks.layout import Scope
 from .._torch import compiler, dtensor
 from .._torch.classes import DTensor, FullyShardedDataParallel
@@ -69,7 +68,7 @@ def trace(
     # Tensors that the graph itself computes must not be handed over: that would compute them.
     real = [] if as_values else params
     counts = len(roots), len(described), len(items) - len(roots)
-    guards = memo.marks_version(), *compiler.groups_in_trace()
+    guards = marks.version(), *compiler.groups_in_trace()
     if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on this function
         return None
     handle = _prepare(
@@ -122,36 +121,36 @@ def _prepare(options: tuple[Any, ...], *arguments: Any) -> str:
 def _recipe(*arguments: Any) -> Recipe | None:
     foreach, measures, as_values, root_count, length, bare_count, pp_mesh, group, *rest = arguments
     roots, described = rest[:root_count], rest[root_count : root_count + length]
-    kinds = [described[start : start + 4] for start in range(0, length, 4)]
-    values = [dtensor.stand_in(*kind) if kind[0] else None for kind in kinds]
+    values = []
+    for start in range(0, length, 4):
+        dtype, device, mesh, placements = described[start : start + 4]
+        values.append(dtensor.stand_in(dtype, device, mesh, placements) if dtype else None)
     params: list[Any] = values if as_values else rest[root_count + length :]
     if as_values and roots:
         return None
 
-    memo.refresh()
     scope = Scope.of(pp_mesh, group) if measures else None
     selection = Selection([*roots, *params] if bare_count else roots)
-    survey = Survey(selection, checked=False, as_values=as_values)
-    plan = plan_for(survey, Request(scope))
-    by_id = dict(zip(map(id, params), values, strict=True))
-    if survey.replaced or any(piece.in_fsdp1 for piece in plan.pieces):
+    model = Model(selection, checked=False, as_values=as_values)
+    if model.replaced:
         return None
-    given = [by_id[id(param)] for param in plan.by_piece(survey.parameters)]
-    gradients = Gradients(survey, plan, foreach, values=given)
+    by_id = dict(zip(map(id, params), values, strict=True))
+    given = [by_id.get(id(param)) for param in model.parameters]
+    gradients = gradients_of(model, scope, foreach, grads=given)
     places = {id(value): place for place, value in enumerate(v for v in values if v is not None)}
-    grads = () if as_values else (param.grad for param in params if param.grad is not None)
-    if len(gradients.values) > len(places) or not all(
-        is_ordinary(dtensor.local_of(g)) for g in grads
-    ):
+    has_made_up_terms = any(g is not None and id(g) not in places for g in gradients.grads)
+    if has_made_up_terms or any(piece.fsdp1_unit for piece in gradients.plan.pieces):
         return None
     if not as_values:
+        grads = (param.grad for param in params if param.grad is not None)
+        if not all(is_ordinary(dtensor.local_of(grad)) for grad in grads):
+            return None
         warn_if_missed(gradients, scope is None or scope.pipelined)
     return Recipe(
         gradients.plan,
-        list(gradients.indices),
-        [places[id(value)] for value in gradients.values],
+        [places.get(id(grad)) for grad in gradients.grads],
         foreach,
         gradients.device,
         gradients.is_double,
-        [weakref.ref(root) for root in roots if survey.units],
+        [weakref.ref(root) for root in roots if model.wrappers],
     )

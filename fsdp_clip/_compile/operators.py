@@ -15,22 +15,22 @@ from torch import Tensor, nn
 from .._base import devices
 from .._base.arguments import non_negative, norm_limit, norm_order, scalar
 from .._base.entry import entry_point
+from .._engine import scale
+from .._engine.gradients import Gradients
+from .._engine.measure import total_norm
 from .._engine.plan import Plan
-from .._engine.shards import Shards
+from .._model.model import Model
 from .._model.selection import Selection
-from .._model.survey import Survey
 from .._ranks.axis import this_rank
-from . import steps
 
 
 class Recipe(NamedTuple):
     plan: Plan
-    indices: list[int]  # the pieces that have a gradient
-    arguments: list[int]  # for each of those, its place among an operator's tensors
+    arguments: list[int | None]  # for each piece, its gradient's place among an operator's tensors
     foreach: bool | None
     device: torch.device
     is_double: bool
-    roots: list[weakref.ref[nn.Module]]
+    roots: list[weakref.ref[nn.Module]]  # those that have wrappers
 
 
 # The operator that communicates claims to write to this. The compiler then keeps such calls in
@@ -52,14 +52,14 @@ def register(recipe: Recipe) -> str:
     return handle
 
 
-def _shards(tensors: list[Tensor], handle: str) -> Shards:
+def _gradients(tensors: list[Tensor], handle: str) -> Gradients:
     recipe = _recipes[handle]
-    if roots := [root for ref in recipe.roots if (root := ref()) is not None]:
-        Survey(Selection(roots))  # raises if a wrapper has not reduced its gradients
-    own = [tensors[place] for place in recipe.arguments]
-    shards = Shards(recipe.plan, recipe.indices, own, recipe.foreach)
-    shards.device, shards.is_double = recipe.device, recipe.is_double
-    return shards
+    roots = [root for ref in recipe.roots if (root := ref()) is not None]
+    model = Model(Selection(roots))  # raises if a wrapper has not reduced its gradients
+    grads = [None if place is None else tensors[place] for place in recipe.arguments]
+    gradients = Gradients(model, recipe.plan, grads, idle=[], foreach=recipe.foreach)
+    gradients.device, gradients.is_double = recipe.device, recipe.is_double
+    return gradients
 
 
 @entry_point
@@ -72,8 +72,8 @@ def _total_norm(
     turn: Tensor,
 ) -> tuple[Tensor, Tensor]:
     norm_limit(max_norm)  # so that a bad one raises before the all-reduce
-    shards = _shards(tensors, handle)
-    norm, result = steps.total_norm(shards, norm_order(order), error_if_nonfinite)
+    gradients = _gradients(tensors, handle)
+    norm, result = total_norm(gradients, norm_order(order), error_if_nonfinite)
     wide, narrow = _results(tensors, handle)
     return wide.fill_(norm), narrow.copy_(result)
 
@@ -87,12 +87,12 @@ def _results(tensors: list[Tensor], handle: str, *_: object) -> tuple[Tensor, Te
 
 @entry_point
 def _scale_(tensors: list[Tensor], handle: str, max_norm: Tensor, norm: Tensor) -> None:
-    steps.clip_(_shards(tensors, handle), norm_limit(max_norm), scalar(norm, "total_norm"))
+    scale.clip_(_gradients(tensors, handle), norm_limit(max_norm), scalar(norm, "total_norm"))
 
 
 @entry_point
 def _clamp_(tensors: list[Tensor], handle: str, bound: Tensor) -> None:
-    steps.clamp_(_shards(tensors, handle), non_negative(bound, "clip_value"))
+    scale.clamp_(_gradients(tensors, handle), non_negative(bound, "clip_value"))
 
 
 def _define() -> torch.library.Library:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from .._base.arguments import norm_order
 from .._base.entry import entry_point
-from .._engine.gradients import Gradients
+from .._engine.gradients import Gradients, named_gradients
 from .._engine.measure import measure
-from .._engine.plan import Request, plan_for
+from .._model.hidden import check_hidden_weights
+from .._model.model import Model
 from .._model.selection import Parameters, Selection
-from .._model.survey import Survey
 from .._ranks import collectives
 from .._ranks.axis import Axis, Group, this_rank, world
 from .._ranks.layout import Layout, Scope
@@ -62,10 +62,12 @@ def validate(
     holds one whole parameter at a time.
     """
     order = norm_order(norm_type)
-    survey, scope = Survey(Selection(parameters)), Scope.of(pp_mesh, process_group)
-    gradients = Gradients(survey, plan_for(survey, Request(scope, by_parameter=True)))
-    route, everyone = gradients.plan.route, world()
-    reach = route.reach or ((everyone,) if everyone else ())
+    model, scope = Model(Selection(parameters)), Scope.of(pp_mesh, process_group)
+    check_hidden_weights(model)
+    gradients = named_gradients(model, scope)
+    gradients.plan.check_absent_units()
+    route = gradients.plan.route
+    reach = route.everyone or tuple(filter(None, [world()]))
     return examine(gradients, order, route.hops(gradients.device, reach))
 
 
@@ -73,10 +75,10 @@ def examine(gradients: Gradients, order: float, hops: list[collectives.Hop]) -> 
     """The report that all ranks within `hops` share."""
     plan, rank = gradients.plan, this_rank()
     scope = plan.route.scope
-    norm = measure(gradients, order).values[0].item()
-    layouts = list(map(gradients.layout, range(len(plan.pieces))))
-    columns = plan.pieces, gradients.parameters, _keys(layouts), layouts, gradients.by_piece()
-    problems = set(unseen_weights(gradients.survey.selection, gradients.parameters))
+    norm = measure(gradients, order).total.item()
+    layouts = [piece.gradient_layout for piece in plan.pieces]
+    columns = plan.pieces, gradients.parameters, _keys(layouts), layouts, gradients.tensors
+    problems = set(unseen_weights(gradients.model.selection, gradients.parameters))
     witnesses: dict[Hashable, Witness] = {}
     tied: dict[Axis, list[Witness]] = {}
     for piece, param, key, layout, grad in zip(*columns, strict=True):

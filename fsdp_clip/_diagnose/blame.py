@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from .._base import devices
 from .._engine.gradients import Gradients
 from .._kernels.foreach import at_least_float32
-from .._model.survey import Survey
+from .._model.model import Model
 from .._ranks import collectives
 from .._ranks.axis import this_rank
 from .._torch import modes, tensors
@@ -49,12 +49,12 @@ class Blame:
         self._last: Tensor | None = None
         weakref.finalize(self, self._hooks.remove)
 
-    def follow(self, survey: Survey) -> None:
+    def follow(self, model: Model) -> None:
         """Hook whatever has been wrapped, added or unfrozen since the last call."""
-        for reader, units in survey.units:
-            for unit in units:
-                if not self._hooks.attach(reader.before_reduction(unit)):
-                    self._hooks.attach_in_forward(unit, reader.before_reduction)
+        for wrapper in model.wrappers:
+            for unit in wrapper.units:
+                if not self._hooks.attach(wrapper.before_reduction(unit)):
+                    self._hooks.attach_in_forward(unit, wrapper.before_reduction)
 
     def close_step(self) -> None:
         self._last = self._hooks.take()
@@ -62,9 +62,9 @@ class Blame:
     def verdict(self, gradients: Gradients, hops: list[collectives.Hop]) -> Verdict:
         """Every rank must call this. It gathers one number and a host name from each."""
         norm = self._hooks.peek() if self._hooks.norms else self._last
-        rank, survey = this_rank(), gradients.survey
+        rank, wrappers = this_rank(), gradients.model.wrappers
         # Peers are the ranks that average with this one. The lowest of them names the set.
-        axes = {a for reader, units in survey.units for u in units for a in reader.data_axes(u)}
+        axes = {axis for each in wrappers for unit in each.units for axis in each.data_axes(unit)}
         mine = [min(axis.ranks) for axis in axes if not axis.foreign]
         entry = _Entry(0.0 if norm is None else norm.item(), socket.gethostname(), mine)
         entries = collectives.spread({rank: entry} if axes else {}, hops, _merge)

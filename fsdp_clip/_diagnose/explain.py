@@ -7,17 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._engine.gradients import Gradients
+import torch
+
+from .._engine.buffer import Columns
+from .._engine.gradients import Gradients, named_gradients, read_gradients
 from .._engine.labelers import ByName
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
-from .._engine.plan import Plan, Request
-from .._model.describe import describe
-from .._model.survey import Survey
+from .._engine.plan import Plan
+from .._engine.reach import hops_of, replicas_of
+from .._model.model import Model
+from .._model.pieces import Piece, homes_in
 from .._ranks import collectives
 from .._ranks.layout import Scope
 from .blame import NOBODY, Blame
-from .reach import hops_of, replicas_of
 
 _LONGEST_NAME = 100
 
@@ -52,34 +55,35 @@ class LastClip(NamedTuple):
 
 
 def explain(
-    survey: Survey, scope: Scope, order: float, top: int, last: LastClip | None, blame: Blame | None
+    model: Model, scope: Scope, order: float, top: int, last: LastClip | None, blame: Blame | None
 ) -> Explanation:
-    description = describe(survey, by_parameter=True)
-    stage = f"stage{scope.stage}." if scope.pipelined else ""
-    names = description.distinct_names()
-    names = [stage + name if name.startswith("parameters[") else name for name in names]
-    pieces = description.pieces
-    pieces[:] = [piece._replace(name=name) for piece, name in zip(pieces, names, strict=True)]
-    survey.own_count = len(survey.parameters)  # an optimizer's other parameters are named too
+    model.own_count = len(model.parameters)  # an optimizer's other parameters are named too
+    unlabelled = named_gradients(model, scope, any_subset=True)
+    check_order(unlabelled.plan.route, order)
+    pieces, hops = unlabelled.plan.pieces, hops_of(unlabelled)
+    scales = [last.scale if last else 1.0] * len(pieces)
+    if last and last.labels:
+        groups = [slot.group for slot in last.labels.slots_of(model, pieces, scope)]
+        scales = [1.0 if g is None else last.scales[last.labels.groups[g]] for g in groups]
 
-    unlabelled = Gradients(survey, Plan(description, Request(scope)))
-    check_order(unlabelled, order)
-    hops = hops_of(unlabelled)
+    names = _distinct_names(model, pieces, scope)
+    for piece, name in zip(pieces, names, strict=True):
+        piece.name = name
     labels = Labels(ByName("parameters", "track"), None)
-    labels.agree(description, scope, hops)
-    gradients = Gradients(survey, Plan(description, Request(scope, labels)))
+    labels.agree(model, pieces, scope, hops)
+    columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
+    plan = Plan(model, pieces, scope, columns, labels)
+    gradients = Gradients.of(model, plan, read_gradients(model))
     norms = measure(gradients, order, replicas=replicas_of(gradients, order))
     total, *values = norms.values.tolist()
 
-    scales = [last.scale if last else 1.0] * len(names)
-    if last and last.labels:
-        groups = [place.group for place in last.labels.places(describe(survey, True), (), scope)]
-        scales = [1.0 if g is None else last.scales[last.labels.groups[g]] for g in groups]
+    # The relative error that writing to the coarsest of the gradients may have caused.
+    rounding = max((torch.finfo(dtype).eps for dtype in gradients.batches.dtypes), default=0.0)
     mine = _Facts(
         {name: (scope.stage, index) for index, name in enumerate(names)},
         dict(zip(names, scales, strict=True)),
         last is not None,
-        gradients.rounding(),
+        rounding,
     )
     facts = collectives.spread(mine, hops, _merge)
     # In-place changes that torch keeps no count of would still show in the norm.
@@ -108,6 +112,18 @@ def explain(
         verdict.ranks,
         verdict.hosts,
     )
+
+
+def _distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]:
+    """With their root's index in front where two roots share a name, and bare ones with a stage."""
+    names = [piece.name for piece in pieces]
+    if len(set(names)) < len(names):
+        roots = {id(module): home.root for module, home in homes_in(model.selection.roots).items()}
+        for index, piece in enumerate(pieces):
+            if piece.owner in roots:
+                names[index] = f"parameters[{roots[piece.owner]}].{piece.name}"
+    stage = f"stage{scope.stage}." if scope.pipelined else ""
+    return [stage + name if name.startswith("parameters[") else name for name in names]
 
 
 class _Facts(NamedTuple):

@@ -6,18 +6,33 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..._base import memo
-from ..._ranks.axis import Axis, axis_of
-from ..._ranks.layout import Layout
-from ..._torch import groups, modes
-from ..._torch.classes import DeviceMesh, Partial
+from .._ranks.axis import Axis, axis_of
+from .._ranks.layout import REPLICA, Layout
+from .._torch import groups, modes
+from .._torch.classes import DeviceMesh, Partial
 
 _OPERATIONS = ("sum", "avg", "max", "min")
 
 
-def layout_of(spec: Any) -> Layout:
-    mesh = spec.mesh
-    axes, base = memo.remembered((DeviceMesh, id(mesh)), lambda: _read_mesh(mesh), mesh)
+class Layouts:
+    """Reads each kind of spec once. Make one for one description: it goes by the meshes' ids."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, Any], Layout] = {}
+
+    def of(self, spec: Any) -> Layout:
+        """The layout of a tensor with this spec, which is None for a plain one."""
+        if spec is None:
+            return REPLICA
+        key = id(spec.mesh), tuple(spec.placements)
+        layout = self._known.get(key)
+        if layout is None:
+            layout = self._known[key] = _layout_of(spec)
+        return layout
+
+
+def _layout_of(spec: Any) -> Layout:
+    axes, base = _read_mesh(spec.mesh)
     split, partial, copied = [], [], []
     for axis, placement in zip(axes, spec.placements, strict=True):
         if axis is None:

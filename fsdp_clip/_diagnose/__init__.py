@@ -1,0 +1,1 @@
+"""What tells where a norm comes from: `validate`, `explain`, `blame` and incidents."""

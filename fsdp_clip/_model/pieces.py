@@ -1,0 +1,67 @@
+"""A piece is what this rank holds of one parameter. Its module gives it a name, and marks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from .._ranks.layout import REPLICA, Layout
+from .._torch.modules import WRAPPER_ATTRIBUTES, children_of
+from .marks import Marks, marks_of, union
+
+
+@dataclass(slots=True)
+class Piece:
+    """It keeps no tensor and no module alive, so that a plan can hold it."""
+
+    position: int  # of its parameter in the model
+    name: str
+    owner: int  # the id of its module, or 0
+    layout: Layout
+    marks: Marks
+    gradient_layout: Layout = REPLICA  # autograd may place a gradient unlike its parameter
+    fsdp1_unit: weakref.ref[Any] | None = None
+    came_without_unit: bool = False
+    span: tuple[int, int] | None = None  # its start and length within a flat parameter
+
+
+@dataclass(slots=True)
+class Home:
+    """What a module gives to its parameters."""
+
+    root: int  # which of the given modules it was first found in
+    prefix: str  # without the names of wrappers
+    marks: Marks
+
+
+def homes_in(roots: list[nn.Module]) -> dict[nn.Module, Home]:
+    """All modules, in torch's order."""
+    homes: dict[nn.Module, Home] = {}
+    for index, root in enumerate(roots):
+        _enter(root, Home(index, "", marks_of(root)), homes)
+    # A module's marks extend to what was added inside it since, such as adapters.
+    for module, home in homes.items():
+        if home.marks:
+            for _, child in _children(module):
+                homes[child].marks = union(home.marks, homes[child].marks)
+    return homes
+
+
+def _enter(module: nn.Module, home: Home, homes: dict[nn.Module, Home]) -> None:
+    if module in homes:
+        return
+    homes[module] = home
+    replicates = isinstance(module, DistributedDataParallel | DataParallel)
+    for name, child in _children(module):
+        is_wrapped = replicates or name in WRAPPER_ATTRIBUTES
+        prefix = home.prefix if is_wrapped else f"{home.prefix}{name}."
+        _enter(child, Home(home.root, prefix, marks_of(child)), homes)
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name, child) for name, child in children_of(module).items() if child is not None)

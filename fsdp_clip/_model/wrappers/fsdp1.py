@@ -1,0 +1,95 @@
+"""FullyShardedDataParallel: each unit holds a slice of one flat parameter."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._ranks.axis import Axis, axis_of
+from ..._ranks.layout import Layout
+from ..._torch import fsdp1
+from ..._torch.classes import FullyShardedDataParallel
+from ..marks import marks_of, union
+from ..pieces import Home, Piece
+from ..placements import Layouts
+from .wrapper import Wrapper
+
+
+class FSDP1(Wrapper):
+    """It holds its units only weakly, so the plan of a bare list can keep one too."""
+
+    UNIT = FullyShardedDataParallel
+
+    def __init__(self, units: list[Any]) -> None:
+        super().__init__([unit for unit in units if fsdp1.flats_of([unit])])
+
+    def check_reduced(self) -> None:
+        units = self.units
+        if fsdp1.any_unreduced(fsdp1.flats_of(units)):
+            raise RuntimeError(
+                "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
+                "Clip after the backward that runs outside it."
+            )
+        if states := fsdp1.busy_states(units):
+            raise RuntimeError(
+                f"FSDP is in the state {min(states)}, where its gradients are not the "
+                "reduced shards. Clip after backward has returned, outside summon_full_params."
+            )
+
+    def unlisted_parameters(self) -> list[Tensor]:
+        """The optimizer sees the originals' gradients, which may since have left the flat one."""
+        found: list[Tensor] = []
+        for flat in fsdp1.flats_of(self.units):
+            found += fsdp1.originals_of(flat) or [flat]
+        return found
+
+    def claim(
+        self, unclaimed: dict[int, int], homes: dict[nn.Module, Home], layouts: Layouts
+    ) -> list[Piece]:
+        pieces, units = [], self.units
+        for unit, flat in zip(units, fsdp1.flats_of(units), strict=True):
+            unit_layout = _unit_layout(unit)
+            for member in fsdp1.members_of(flat):
+                if id(member.parameter) not in unclaimed:  # another given module holds this unit
+                    continue
+                home = homes.get(member.module, Home(0, "", ()))
+                layout = unit_layout
+                if member.spec is not None:
+                    layout = _around(unit_layout, layouts.of(member.spec))
+                piece = Piece(
+                    position=unclaimed[id(member.parameter)],
+                    name=home.prefix + member.name,
+                    owner=id(member.module),
+                    layout=layout,
+                    marks=union(home.marks, marks_of(member.parameter)),
+                    fsdp1_unit=weakref.ref(unit),
+                    span=member.span,
+                )
+                pieces.append(piece)
+            for shown in fsdp1.stand_ins(flat):
+                unclaimed.pop(id(shown), None)
+        return pieces
+
+    @staticmethod
+    def before_reduction(unit: Any) -> list[Tensor | None]:
+        return [*fsdp1.flats_of([unit])]  # the hooks of the originals never fire
+
+    @staticmethod
+    def data_axes(unit: Any) -> list[Axis]:
+        return [axis_of(group) for group in fsdp1.groups_of(unit) if group is not None]
+
+
+def _unit_layout(unit: Any) -> Layout:
+    def axes(group: Any) -> tuple[Axis, ...]:
+        return (axis_of(group),) if group is not None and group.size() > 1 else ()
+
+    sharding, replicating = fsdp1.groups_of(unit)
+    device_type = unit.compute_device.type
+    return Layout(split=axes(sharding), copied=axes(replicating), device_type=device_type)
+
+
+def _around(unit: Layout, inner: Layout) -> Layout:
+    """Over tensor parallelism, FSDP1 flattens the local shard and keeps its spec."""
+    return inner._replace(split=(*unit.split, *inner.split), copied=(*unit.copied, *inner.copied))

@@ -1,1 +1,1 @@
-"""What every part needs: devices, passes over lists, warnings and the checks of arguments."""
+"""What every part needs: devices, warnings and the checks of arguments."""

@@ -2,28 +2,25 @@
 
 Both FSDP versions cut a unit's gradients out of one buffer. Joined, they are about one tensor a
 unit, and every later step is that much shorter. Gradients are new after every backward, so this
-is worked out in every call, in passes that run in C.
+is worked out in every call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import compress, count, groupby, pairwise, repeat
-from operator import add, is_not, le, ne, not_, or_
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import le
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.passes import each, pick
 from .._kernels.batch import Batch, Form
 from .._kernels.memory import form_of
 from .._ranks.layout import Layout
-from .._torch.tensors import PLAIN_TYPES, FakeTensor, supports_foreach
+from .._torch.tensors import FakeTensor, base_of, supports_foreach
 from .plan import Section
-
-_K = TypeVar("_K", bound=Hashable)
 
 
 class Batches:
@@ -34,7 +31,7 @@ class Batches:
     """
 
     def __init__(
-        self, sections: Sequence[Section], tensors: Sequence[Tensor | None], foreach: bool | None
+        self, sections: Sequence[Section], tensors: list[Any], foreach: bool | None
     ) -> None:
         self.items: list[Batch] = []
         self.dtypes: set[torch.dtype] = set()
@@ -42,126 +39,117 @@ class Batches:
         self._foreach = foreach is not False
         self._starts: list[int] = []  # of the stretches of memory that the batches hold
         self._stops: list[int] = []
-        self._are_all_simple = True
-        for section in sections:
-            self._add(section.layout, pick(tensors, section.indices), section.slots)
+        self._are_all_contiguous = True
+        for layout, indices, slots in sections:
+            own = tensors if len(indices) == len(tensors) else [tensors[i] for i in indices]
+            types = set(map(type, own))
+            if NoneType in types:
+                slots = [slot for slot, t in zip(slots, own, strict=True) if t is not None]
+                own = [tensor for tensor in own if tensor is not None]
+                types.remove(NoneType)
+            if not (types == {Tensor} and self._add_alike(layout, own, slots, Tensor.data_ptr)):
+                self._add_any(layout, own, slots)
 
     def are_apart(self) -> bool:
-        """Whether no two tensors are known to share memory, and none has to be looked into."""
+        """Whether it is certain that no two elements share their memory."""
         # Stretches lie apart if, with their ends sorted separately, each stops before the next.
         starts, stops = sorted(self._starts), sorted(self._stops)
-        return self._are_all_simple and all(map(le, stops, starts[1:]))
+        return self._are_all_contiguous and all(map(le, stops, starts[1:]))
 
-    def _add(self, layout: Layout, tensors: list[Any], slots: list[int]) -> None:
-        types = set(map(type, tensors))
-        if NoneType in types:
-            tensors, slots = _only(list(map(is_not, tensors, repeat(None))), tensors, slots)
-            types.remove(NoneType)
-        for dtype, alike, own_slots in _split_by(each("dtype", tensors), tensors, slots):
-            self.dtypes.add(dtype)
-            if types <= PLAIN_TYPES and not dtype.is_complex and _are_contiguous(alike):
-                self._add_simple(layout, alike, own_slots, is_fake=FakeTensor in types)
-            else:
-                self._add_any(layout, alike, own_slots)
+    def _add_alike(
+        self, layout: Layout, tensors: list[Tensor], slots: list[int], address: Callable[..., int]
+    ) -> bool:
+        """The straight line, for real and contiguous tensors of one dtype and device.
 
-    def _add_simple(
-        self, layout: Layout, tensors: list[Tensor], slots: list[int], is_fake: bool
-    ) -> None:
-        """The straight line: real and contiguous tensors of one dtype."""
-        sizes = each("nbytes", tensors)
-        if 0 in sizes:
-            self._note_devices(compress(tensors, map(not_, sizes)))
-            tensors, slots = _only(sizes, tensors, slots)
-            sizes = list(filter(None, sizes))
-        starts = list(map(_fake_address if is_fake else Tensor.data_ptr, tensors))
-        stops = list(map(add, starts, sizes))
+        For any others, it adds nothing and returns False.
+        """
+        dtype = tensors[0].dtype
+        firsts: list[int] = []  # the index at which each run of neighbours begins
+        starts: list[int] = []
+        stops: list[int] = []
+        stop = slot = -1
+        try:
+            for index, tensor in enumerate(tensors):
+                if tensor.dtype is not dtype or not tensor.is_contiguous():
+                    return False
+                start = address(tensor)
+                if start != stop or slots[index] != slot:
+                    firsts.append(index)
+                    starts.append(start)
+                    stops.append(stop)  # of the run before
+                    slot = slots[index]
+                stop = start + tensor.nbytes
+        except RuntimeError:  # a sparse one; asking each tensor for its layout would cost more
+            return False
+        stops = [*stops[1:], stop]
 
-        differs = map(ne, stops, starts[1:])
-        if len(set(slots)) > 1:
-            differs = map(or_, differs, map(ne, slots, slots[1:]))
-        cuts = list(compress(count(1), differs))
-        if len(cuts) + 1 < len(tensors):
-            tensors, slots, starts, stops = _joined(cuts, tensors, slots, starts, stops)
+        runs, run_slots = tensors, slots
+        if len(firsts) < len(tensors) or 0 in starts:  # which is the address of an empty tensor
+            runs, run_slots = [], []
+            ends = [*firsts[1:], len(tensors)]
+            for first, end, start, stop in zip(firsts, ends, starts, stops, strict=True):
+                for view in _joined(tensors[first:end], start, stop - start):
+                    runs.append(view)
+                    run_slots.append(slots[first])
+        if dtype.is_complex or len(set(map(Tensor.get_device, runs))) > 1:
+            return False
         self._starts += starts
         self._stops += stops
-        self._append(layout, Form.DENSE, tensors, slots)
+        self._append(layout, Form.DENSE, runs[0] if runs else tensors[0], runs, run_slots)
+        return True
 
     def _add_any(self, layout: Layout, tensors: list[Tensor], slots: list[int]) -> None:
-        """The general path, for a list with strided, complex or sparse tensors, or subclasses."""
-        self._are_all_simple = False
-        self._note_devices(tensors)
-        tensors, slots = _only([tensor.numel() for tensor in tensors], tensors, slots)
-        for form, alike, own_slots in _split_by(list(map(form_of, tensors)), tensors, slots):
-            is_simple = [form is Form.DENSE and tensor.is_contiguous() for tensor in alike]
-            is_fake = FakeTensor in map(type, alike)
-            self._add_simple(layout, *_only(is_simple, alike, own_slots), is_fake)
-            self._append(layout, form, *_only(list(map(not_, is_simple)), alike, own_slots))
+        """The general path. It sorts the tensors, and hands the usual ones to the straight line."""
+        kinds: dict[tuple[torch.device, torch.dtype, Form, bool], list[int]] = {}
+        for index, tensor in enumerate(tensors):
+            form = form_of(tensor)
+            is_usual = form is Form.DENSE and tensor.is_contiguous() and tensor.numel() > 0
+            kinds.setdefault((tensor.device, tensor.dtype, form, is_usual), []).append(index)
+        for (_, _, form, is_usual), indices in kinds.items():
+            like = tensors[indices[0]]
+            indices = [index for index in indices if tensors[index].numel()]
+            alike, own_slots = [tensors[i] for i in indices], [slots[i] for i in indices]
+            if not (is_usual and self._add_alike(layout, alike, own_slots, _address)):
+                self._append(layout, form, like, alike, own_slots)
+                if alike:
+                    self._are_all_contiguous = False
 
-    def _append(self, layout: Layout, form: Form, tensors: list[Tensor], slots: list[int]) -> None:
-        for device, local, own_slots in _split_by(each("device", tensors), tensors, slots):
-            self.devices[device] = None
+    def _append(
+        self, layout: Layout, form: Form, like: Tensor, tensors: list[Tensor], slots: list[int]
+    ) -> None:
+        device, dtype = like.device, like.dtype
+        self.devices[device] = None
+        self.dtypes.add(dtype)
+        if tensors:
             foreach = self._foreach and supports_foreach(device)
-            dtype = local[0].dtype
-            self.items.append(Batch(device, dtype, form, foreach, local, own_slots, layout))
-
-    def _note_devices(self, tensors: Any) -> None:
-        self.devices |= dict.fromkeys(each("device", tensors))
+            self.items.append(Batch(device, dtype, form, foreach, tensors, slots, layout))
 
 
-def _only(
-    chosen: Sequence[object], tensors: list[Tensor], slots: list[int]
-) -> tuple[list[Tensor], list[int]]:
-    return list(compress(tensors, chosen)), list(compress(slots, chosen))
+def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:
+    """As few tensors as can hold these `size` bytes: one for each storage."""
+    head = neighbours[0]
+    if size == 0:
+        return []
+    if len(neighbours) == 1:
+        return neighbours
+    # Making a view costs five times as much as finding that the whole buffer will do.
+    base = base_of(head)
+    fills_base = type(base) is Tensor and base.nbytes == size and base.data_ptr() == start
+    if fills_base and base.dtype is head.dtype and base.is_contiguous():
+        return [base]
+    if head.untyped_storage() is neighbours[-1].untyped_storage():
+        return [head.as_strided((size // head.itemsize,), (1,))]
+    # An allocator has put several storages side by side.
+    runs = [list(run) for _, run in groupby(neighbours, Tensor.untyped_storage)]
+    return [view for run in runs for view in _joined(run, _address(run[0]), _bytes_in(run))]
 
 
-def _split_by(
-    keys: list[_K], tensors: list[Tensor], slots: list[int]
-) -> Iterator[tuple[_K, list[Tensor], list[int]]]:
-    """Each distinct key, with its tensors and their slots."""
-    distinct = dict.fromkeys(keys)
-    for key in distinct:
-        if len(distinct) == 1:
-            yield key, tensors, slots
-        else:
-            yield key, *_only([other == key for other in keys], tensors, slots)
+def _bytes_in(tensors: list[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
-def _are_contiguous(tensors: list[Tensor]) -> bool:
-    try:
-        return all(map(Tensor.is_contiguous, tensors))
-    except RuntimeError:  # some sparse layouts; asking each tensor for its layout would cost more
-        return False
-
-
-def _fake_address(tensor: Tensor) -> int:
-    """Stands in for the address, which a fake tensor lacks."""
+def _address(tensor: Tensor) -> int:
+    if not isinstance(tensor, FakeTensor):
+        return tensor.data_ptr()
+    # It has none, so its storage's identity stands in.
     return (id(tensor.untyped_storage()) << 64) + int(tensor.storage_offset()) * tensor.itemsize
-
-
-def _joined(
-    cuts: list[int], tensors: list[Tensor], slots: list[int], starts: list[int], stops: list[int]
-) -> tuple[list[Tensor], list[int], list[int], list[int]]:
-    """The same four lists, with one view for the tensors between each two `cuts`."""
-    views, firsts, lasts = [], [], []
-    itemsize = tensors[0].itemsize
-    for first, last in _runs(cuts, tensors):
-        view = tensors[first]
-        if last > first:
-            view = view.as_strided(((stops[last] - starts[first]) // itemsize,), (1,))
-        views.append(view)
-        firsts.append(first)
-        lasts.append(last)
-    return views, pick(slots, firsts), pick(starts, firsts), pick(stops, lasts)
-
-
-def _runs(cuts: list[int], tensors: list[Tensor]) -> Iterator[tuple[int, int]]:
-    """The first and the last index of each run of neighbours within one storage."""
-    for first, end in pairwise([0, *cuts, len(tensors)]):
-        last = end - 1
-        if first == last or tensors[first].untyped_storage() is tensors[last].untyped_storage():
-            yield first, last
-            continue
-        # An allocator has put several storages side by side.
-        for _, run in groupby(range(first, end), key=lambda i: tensors[i].untyped_storage()):
-            indices = list(run)
-            yield indices[0], indices[-1]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._base import devices
 from .._ranks.collectives import bits_of
+from .._ranks.route import Route
 
 
 class Columns(NamedTuple):
@@ -103,18 +104,24 @@ class Slots:
 
 
 class Buffer:
-    """A row of columns for each row of the route, and beside each the sums by slot."""
+    """A row of columns for each row of the route, and beside each the sums by slot.
 
-    def __init__(self, rows: int, columns: Columns, slots: Slots, device: torch.device) -> None:
-        dtype = devices.widest(device)
+    Attributes:
+        at_home: The groups that can reduce it where it lies.
+    """
+
+    def __init__(self, route: Route, columns: Columns, slots: Slots, device: torch.device) -> None:
+        self.device, dtype = device, devices.widest(device)
+        axes = *route.common, *route.everyone
+        self.at_home = {axis for axis in axes if route.device_for(axis, device) == device}
 
         def vectors(length: int) -> list[Tensor]:
-            return [torch.empty(length, dtype=dtype, device=device) for _ in range(rows)]
+            return [torch.empty(length, dtype=dtype, device=device) for _ in range(route.rows)]
 
         self.rows = vectors(columns.length)
         self.bits = bits_of(self.rows[0])
         if slots.only_total:  # the kernels write straight into the total's column
-            self.sums = [row[: columns.total.stop] for row in self.rows]
+            self.sums = [row[columns.total.start] for row in self.rows]
         else:
             self.sums = vectors(slots.length)
             self.sources = devices.upload([term.slot for term in slots.terms], device)

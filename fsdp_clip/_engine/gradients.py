@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress, count, filterfalse, repeat
-from operator import attrgetter, is_, is_not
+from operator import is_
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.devices import CPU
-from .._base.passes import each, identical
 from .._kernels import read_settings
+from .._kernels.batch import Batch
 from .._model.describe import describe
 from .._model.model import Model
 from .._ranks.layout import Scope
@@ -50,16 +50,19 @@ class Gradients:
         self.foreach = foreach
         self.tensors = _local_parts(plan, grads)
         self.batches = Batches(plan.sections, self.tensors, foreach)
-        self.outsiders = Batches(plan.outsider_sections, self.tensors, foreach)
 
         dtypes, devices = self.batches.dtypes, self.batches.devices
         if idle:
             shards = dtensor.locals_of(idle)
-            shards = list(filterfalse(attrgetter("is_meta"), shards))  # mere placeholders
-            dtypes = dtypes | set(each("dtype", shards))
-            devices = devices | dict.fromkeys(each("device", shards))
+            shards = [shard for shard in shards if not shard.is_meta]  # mere placeholders
+            dtypes = dtypes | {shard.dtype for shard in shards}
+            devices = devices | dict.fromkeys([shard.device for shard in shards])
+        self.outsiders: list[Batch] = []
+        if plan.outsider_sections:
+            outsiders = Batches(plan.outsider_sections, self.tensors, foreach)
+            self.outsiders, devices = outsiders.items, devices | outsiders.devices
         self.is_double = torch.float64 in dtypes or torch.complex128 in dtypes
-        self.devices = list(devices | self.outsiders.devices)
+        self.devices = list(devices)
         preferred = [device for device in self.devices if device != CPU] or self.devices
         self.device = preferred[0] if preferred else plan.route.idle_device()
 
@@ -73,11 +76,11 @@ class Gradients:
     ) -> Gradients:
         """From the gradient of each of the model's parameters."""
         grads, idle = plan.by_piece(by_parameter), []
-        if any(map(is_, grads, repeat(None))):
+        if NoneType in set(map(type, grads)):
             parameters = plan.by_piece(model.parameters)
             if plan.has_partial:
-                _fill_in_missing_terms(plan, parameters, grads)
-            idle = list(compress(parameters, map(is_, grads, repeat(None))))
+                grads = _with_missing_terms(plan, parameters, grads)
+            idle = [param for param, grad in zip(parameters, grads, strict=True) if grad is None]
         return cls(model, plan, grads, idle, foreach)
 
     @property
@@ -114,7 +117,10 @@ def gradients_of(
     """
     if grads is None:
         grads = read_gradients(model)
-    plan = plan_for(model, _moved_among(model, grads), scope, columns, labels, by_parameter)
+        specs = model.specs if model.as_values else dtensor.specs_of(grads)
+    else:  # the compiler's stand-ins are no DTensors, but have specs
+        specs = list(map(dtensor.spec_of, grads))
+    plan = plan_for(model, _moved_among(model, grads, specs), scope, columns, labels, by_parameter)
     return Gradients.of(model, plan, grads, foreach)
 
 
@@ -124,7 +130,7 @@ def named_gradients(
     """Like `gradients_of`, under a plan that is not kept, with a named piece for each parameter."""
     if grads is None:
         grads = read_gradients(model)
-    pieces = describe(model, _moved_among(model, grads), any_subset)
+    pieces = describe(model, _moved_among(model, grads, dtensor.specs_of(grads)), any_subset)
     return Gradients.of(model, Plan(model, pieces, scope), grads)
 
 
@@ -132,17 +138,17 @@ def read_gradients(model: Model) -> list[Any]:
     if model.as_values:
         return model.parameters
     with modes.no_overrides():
-        return each("grad", model.parameters)
+        return [param.grad for param in model.parameters]
 
 
-def _moved_among(model: Model, grads: list[Any]) -> dict[int, Any]:
+def _moved_among(model: Model, grads: list[Any], specs: list[Any]) -> dict[int, Any]:
     """By position, the spec of each gradient that is placed unlike its parameter."""
-    specs = dtensor.specs_of(grads)
-    if identical(specs, model.specs):
+    if all(map(is_, specs, model.specs)):
         return {}
     moved = {}
-    for position in compress(count(), map(is_not, specs, model.specs)):
-        spec, own = specs[position], model.specs[position]
+    for position, (spec, own) in enumerate(zip(specs, model.specs, strict=True)):
+        if spec is own:
+            continue
         if spec is not None:
             if own is None or spec.mesh is not own.mesh or spec.placements != own.placements:
                 moved[position] = spec
@@ -154,18 +160,19 @@ def _moved_among(model: Model, grads: list[Any]) -> dict[int, Any]:
 def _local_parts(plan: Plan, by_piece: list[Tensor | None]) -> list[Tensor | None]:
     tensors = dtensor.locals_of(by_piece)
     for index, (start, length) in plan.spans.items():
-        flat = tensors[index]
-        if flat is not None and flat.numel() != length:  # FSDP1's padding need not be zero
-            tensors[index] = flat.narrow(0, start, length)
+        if tensors[index] is not None:
+            tensors[index] = tensors[index].narrow(0, start, length)
     return tensors
 
 
-def _fill_in_missing_terms(plan: Plan, parameters: list[Tensor], grads: list[Any]) -> None:
+def _with_missing_terms(plan: Plan, parameters: list[Tensor], grads: list[Any]) -> list[Any]:
     """A peer may hold a term of a Partial parameter's gradient, and then waits for ours."""
+    grads = grads.copy()
     for index, (piece, param) in enumerate(zip(plan.pieces, parameters, strict=True)):
         is_missing = grads[index] is None and piece.layout.partial
         if is_missing and param.requires_grad and not param.is_meta:
             grads[index] = dtensor.zeros_placed_like(param)
+    return grads
 
 
 def _check_foreach(devices: list[torch.device]) -> None:

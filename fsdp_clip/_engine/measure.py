@@ -12,11 +12,12 @@ from torch.linalg import vector_norm
 
 from .. import _kernels
 from .._base import devices
-from .._base.devices import move
+from .._base.devices import CPU, move
 from .._kernels.batch import Batch
 from .._kernels.fold import fold
 from .._kernels.general import plain_norm
 from .._ranks import collectives
+from .._ranks.axis import Axis
 from .._ranks.cover import Chain
 from .._ranks.route import Route
 from . import partial
@@ -24,7 +25,7 @@ from .buffer import Buffer, Columns
 from .gradients import Gradients
 from .plan import Plan
 
-_LARGEST_FLOAT64, _LARGEST_FLOAT32 = torch.finfo(torch.float64).max, torch.finfo(torch.float32).max
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}
 
 
 class Norms(NamedTuple):
@@ -45,15 +46,17 @@ def total_norm(
     gradients: Gradients, order: float, error_if_nonfinite: bool
 ) -> tuple[float | Tensor, Tensor]:
     """The norm in full precision, and as the caller gets it."""
-    norms = measure(gradients, order)
     norm: float | Tensor
-    if devices.is_host(gradients.device):  # where a number is cheaper than an operator
-        norm = norms.values.tolist()[norms.columns.total.start]
-        result = torch.tensor(norm, dtype=norms.dtype, device=devices.CPU)
+    if order == 2 and gradients.plan.columns.length == 1 and devices.is_host(gradients.device):
+        # The usual call on the CPU, where a number is cheaper than an operator.
+        norm = math.sqrt(_reduced_powers(gradients, order).item())
+        dtype = torch.float64 if gradients.is_double else torch.float32
+        result, largest = torch.scalar_tensor(norm, dtype=dtype, device=CPU), _LARGEST[dtype]
     else:
-        norm = norms.total
+        norms = measure(gradients, order)
+        norm, largest = norms.total, norms.largest
         result = norm.to(norms.dtype, copy=True)
-    if error_if_nonfinite and not float(norm) <= norms.largest:
+    if error_if_nonfinite and not float(norm) <= largest:
         raise RuntimeError(  # torch's message, which callers match on
             f"The total norm of order {order} for gradients from `parameters` is non-finite, "
             "so it cannot be clipped. To disable this error and scale the gradients by the "
@@ -73,14 +76,28 @@ def measure(
     gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain = ()
 ) -> Norms:
     """The norm for each column. The ranks along `replicas` take the largest of theirs."""
+    powers, columns = _reduced_powers(gradients, order, skip, replicas), gradients.plan.columns
+    # Only a sync could tell an accelerator's float32 stage that another one has float64.
+    is_double = all_know = gradients.is_double
+    if columns.float64:
+        all_know = devices.is_host(gradients.device) and bool(powers[columns.float64.start])
+        is_double = is_double or all_know
+    return Norms(
+        powers.pow(1 / order if 0 < order < math.inf else 1),
+        columns,
+        torch.float64 if is_double else torch.float32,
+        _LARGEST[torch.float64 if all_know else torch.float32],
+    )
+
+
+def _reduced_powers(
+    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain = ()
+) -> Tensor:
+    """The whole model's power for each column. The next call may overwrite it."""
     plan, home = gradients.plan, gradients.device
     route, columns = plan.route, plan.columns
-    check_order(route, order)
     buffer = devices.kept(
-        threading.get_ident(),
-        home,
-        lambda: Buffer(route.rows, columns, plan.slots, home),
-        plan.buffers,
+        threading.get_ident(), home, lambda: Buffer(route, columns, plan.slots, home), plan.buffers
     )
     if columns.length > 1:  # the kernels overwrite only the columns of norms
         for row in buffer.rows:
@@ -89,29 +106,27 @@ def measure(
     if order > 0:
         _add_powers(buffer, plan, _batches_to_measure(gradients), order)
     else:
+        check_order(route, order)
         _write_unsharded_norms(first_row, gradients, order)
     if skip is not False:
         first_row[columns.skip.start].fill_(skip)
     if columns.float64 and gradients.is_double:
         first_row[columns.float64.start].fill_(1)
 
-    powers = _reduce(buffer, route, order, replicas)
-
-    # Only a sync could tell an accelerator's float32 stage that another one has float64.
-    is_double = all_know = gradients.is_double
-    if columns.float64:
-        all_know = devices.is_host(home) and bool(powers[columns.float64.start])
-        is_double = is_double or all_know
-    return Norms(
-        powers.pow(1 / order if 0 < order < math.inf else 1),
-        columns,
-        torch.float64 if is_double else torch.float32,
-        _LARGEST_FLOAT64 if all_know else _LARGEST_FLOAT32,
-    )
+    maximum = order == math.inf
+    powers = _reduce_by_row(buffer.rows, route, maximum) if route.by_row else first_row
+    if order > 0:
+        for axis in route.common:
+            powers = _reduce(powers, buffer, route, axis, maximum)
+    for axis in replicas:
+        powers = _reduce(powers, buffer, route, axis, maximum=True)
+    if route.between_stages:
+        powers = _reduce(powers, buffer, route, route.between_stages, maximum)
+    return powers if powers is first_row else move(powers, home)
 
 
 def _batches_to_measure(gradients: Gradients) -> list[Batch]:
-    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders.items
+    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders
     if plan.has_partial:
         sections = plan.sections + plan.outsider_sections
         batches = partial.whole_batches(sections, gradients.tensors, gradients.foreach)
@@ -122,22 +137,22 @@ def _batches_to_measure(gradients: Gradients) -> list[Batch]:
 
 def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) -> None:
     """Each batch adds its share to the sums of its row, and the sums go into their columns."""
-    maximum = order == math.inf
+    maximum, home = order == math.inf, buffer.device
     started = set()
     for batch in batches:
         row, fraction = plan.route.shares[batch.layout]
         out = sums = buffer.sums[row]
-        if row in started or batch.device != sums.device:
-            out = sums.new_empty(len(sums), dtype=devices.widest(batch.device), device=batch.device)
+        if row in started or batch.device != home:
+            out = torch.empty(sums.shape, dtype=devices.widest(batch.device), device=batch.device)
         _kernels.powers(batch, order, out)
         if row not in started:
             started.add(row)
             if out is not sums or not (fraction == 1 or maximum):
-                torch.mul(move(out, sums.device), 1 if maximum else fraction, out=sums)
+                torch.mul(move(out, home), 1 if maximum else fraction, out=sums)
         elif maximum:
-            torch.maximum(sums, move(out, sums.device), out=sums)
+            torch.maximum(sums, move(out, home), out=sums)
         else:
-            sums.add_(move(out, sums.device), alpha=fraction)
+            sums.add_(move(out, home), alpha=fraction)
     for row, sums in enumerate(buffer.sums):
         if row not in started:
             sums.zero_()
@@ -148,20 +163,14 @@ def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) 
             fold(terms, plan.slots.targets, maximum, buffer.rows[row])
 
 
-def _reduce(buffer: Buffer, route: Route, order: float, replicas: Chain) -> Tensor:
-    """The powers of the whole model, on the buffer's device."""
-    maximum, first_row = order == math.inf, buffer.rows[0]
-    home = first_row.device
-    powers = _reduce_by_row(buffer.rows, route, maximum) if route.by_row else first_row
-    steps = [(axis, maximum) for axis in route.common if order > 0]
-    steps += [(axis, True) for axis in replicas]
-    if route.between_stages:
-        steps.append((route.between_stages, maximum))
-    for axis, takes_maximum in steps:
-        powers = move(powers, route.device_for(axis, home))
-        bits = buffer.bits if powers is first_row else None
-        collectives.reduce_powers_(powers, axis, takes_maximum, bits)
-    return move(powers, home)
+def _reduce(powers: Tensor, buffer: Buffer, route: Route, axis: Axis, maximum: bool) -> Tensor:
+    """The result may lie on another device, if the group needs that."""
+    if powers is buffer.rows[0] and axis in buffer.at_home:
+        collectives.reduce_powers_(powers, axis, maximum, buffer.bits)
+    else:
+        powers = move(powers, route.device_for(axis, buffer.device))
+        collectives.reduce_powers_(powers, axis, maximum)
+    return powers
 
 
 def _reduce_by_row(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import compress
-
 from torch import Tensor, nn
 
-from .._base.passes import each, each_or_none
 from .._base.warn import warn_once
 from .._kernels.memory import is_ordinary
 from .._ranks.layout import REPLICA
@@ -36,13 +33,13 @@ def warn_if_missed(gradients: Gradients, pipelined: bool) -> None:
 def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
     idle = _idle_parameters(gradients)
     # Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient.
-    requiring = compress(idle, each("requires_grad", locals_of(idle)))
+    requiring = [p for p, shard in zip(idle, locals_of(idle), strict=True) if shard.requires_grad]
     if any(isinstance(p, DTensor) and isinstance(p, nn.Parameter) for p in requiring):
         raise ValueError(
             "replicate() has replaced these tensor-parallel parameters with shards that no module "
             "lists, and their gradients went there. Use DDP or fully_shard in its place."
         )
-    if any(grad is not None for grad in each_or_none("main_grad", idle)):
+    if any(getattr(param, "main_grad", None) is not None for param in idle):
         warn_once(
             "Some parameters keep their gradient in `main_grad`, which is neither measured nor "
             "clipped. Assign it to `.grad` first, or use your framework's own clipping."
@@ -91,7 +88,7 @@ def _has_unsharded_copies(gradients: Gradients) -> bool:
 
     Such a copy is plain or, under tensor parallelism, on a part of its original's mesh.
     """
-    if not any(each("requires_grad", gradients.idle)):
+    if not any(param.requires_grad for param in gradients.idle):
         return False
     plan, grads, params = gradients.plan, gradients.grads, gradients.parameters
     present, idle = [], []

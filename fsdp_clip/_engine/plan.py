@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from .._base.passes import pick
+from torch import Tensor
+
 from .._model import marks
 from .._model.describe import describe, module_layouts
 from .._model.hidden import check_hidden_weights
-from .._model.model import Model, Placed
+from .._model.model import Model, placements_of
 from .._model.pieces import Piece
 from .._model.tree import MOST_PLANS
-from .._model.wrappers import FSDP1
+from .._model.wrappers.fsdp1 import check_reduced
 from .._ranks.layout import UNSCOPED, Layout, Scope
 from .._ranks.route import route_for
-from .._torch import groups
+from .._torch import fsdp1, groups
 from .buffer import OUTSIDER, UNLABELLED, Columns, Slot, Slots
 from .labels import Labels
 
 _T = TypeVar("_T")
-
-_plans_for_lists: deque[Plan] = deque(maxlen=MOST_PLANS)  # a list has no module to keep them on
 
 
 class Section(NamedTuple):
     """The pieces that have one layout."""
 
     layout: Layout
-    indices: list[int]  # among the plan's pieces
+    indices: list[int]  # among the plan's pieces, in ascending order
     slots: list[int]
 
 
@@ -55,7 +55,6 @@ class Plan:
         labels: Labels | None = None,
         by_parameter: bool = True,
     ) -> None:
-        self.key: object = None
         self.layouts = _distinct_layouts(model, pieces)
         self.has_partial = any(layout.partial for layout in self.layouts)
         self.route = route_for(self.layouts if scope else [], scope or UNSCOPED)
@@ -79,26 +78,28 @@ class Plan:
         self.weight_sections = []
         if self.columns.weights:
             self.weight_sections = self._sections(range(self.own_count), of_weights=True)
-        self.spans = {index: piece.span for index, piece in enumerate(pieces) if piece.span}
+        # The parts of FSDP1's flat parameters to cut out, as their padding need not be zero.
+        self.spans = {
+            index: piece.span
+            for index, piece in enumerate(pieces)
+            if piece.span and piece.span != _whole_span(model.parameters[piece.position])
+        }
         self._positions = [piece.position for piece in pieces]
+        self._is_in_order = self._positions == list(range(len(model.parameters)))
 
-        refs = dict.fromkeys(piece.fsdp1_unit for piece in pieces if piece.came_without_unit)
-        self._absent_units = FSDP1([ref() for ref in refs if ref]) if refs else None
+        self._absent_units = {p.fsdp1_unit for p in pieces if p.fsdp1_unit and p.came_without_unit}
 
     def by_piece(self, by_parameter: list[_T]) -> list[_T]:
         """From an entry for each of the model's parameters, one for each piece."""
-        return pick(by_parameter, self._positions)
-
-    def fits(self, key: object) -> bool:
-        if key != self.key:
-            return False
-        # While FSDP1's units live, the ids of their parameters cannot come back for others.
-        return self._absent_units is None or None not in self._absent_units.units
+        if self._is_in_order:
+            return by_parameter
+        return [by_parameter[position] for position in self._positions]
 
     def check_absent_units(self) -> None:
         """Raise if FSDP1 units that were not given have not reduced their gradients."""
         if self._absent_units:
-            self._absent_units.check_reduced()
+            units = [ref() for ref in self._absent_units]
+            check_reduced(units, fsdp1.flats_of(units))
 
     def _sections(self, indices: range, of_weights: bool = False) -> list[Section]:
         sections: dict[Layout, Section] = {}
@@ -111,6 +112,20 @@ class Plan:
             section.indices.append(index)
             section.slots.append(self.slots.of_weight(slot) if of_weights else slot)
         return list(sections.values())
+
+
+class KeptPlan(NamedTuple):
+    key: object
+    plan: Plan
+    # The key names meshes, and FSDP1's parameters, by their ids. Those cannot come back for other
+    # objects while these meshes and units live.
+    anchors: list[weakref.ref[Any]]
+
+    def fits(self, key: object) -> bool:
+        return key == self.key and all(ref() is not None for ref in self.anchors)
+
+
+_kept_for_lists: deque[KeptPlan] = deque(maxlen=MOST_PLANS)  # they have no module to keep them on
 
 
 def plan_for(
@@ -126,28 +141,26 @@ def plan_for(
         (scope, columns, by_parameter),
         (groups.epoch(), marks.version()),
         model.signature(labelled=labels is not None),
-        (list(moved), Placed.of(list(moved.values()))) if moved else None,
+        (list(moved), placements_of(list(moved.values()))) if moved else None,
         labels.key() if labels else None,
     )
-    kept = _kept_plans(model, labels)
-    for plan in tuple(kept):  # another thread may be adding one
-        if plan.fits(key):
-            break
-    else:
-        check_hidden_weights(model)
-        pieces = describe(model, moved, any_subset=scope is None)
-        plan = Plan(model, pieces, scope, columns, labels, by_parameter)
-        plan.key = key
-        kept.appendleft(plan)
-        model.keep_trees()
+    kept: deque[KeptPlan] = model.trees[0].plans if model.trees else _kept_for_lists
+    if labels:
+        kept = labels.plans
+    for each in tuple(kept):  # another thread may be adding one
+        if each.fits(key):
+            each.plan.check_absent_units()
+            return each.plan
+
+    check_hidden_weights(model)
+    pieces = describe(model, moved, any_subset=scope is None)
+    plan = Plan(model, pieces, scope, columns, labels, by_parameter)
+    meshes = {id(spec.mesh): spec.mesh for spec in (*model.specs, *moved.values()) if spec}
+    units = {piece.fsdp1_unit for piece in pieces if piece.fsdp1_unit}
+    kept.appendleft(KeptPlan(key, plan, [*map(weakref.ref, meshes.values()), *units]))
+    model.keep_trees()
     plan.check_absent_units()
     return plan
-
-
-def _kept_plans(model: Model, labels: Labels | None) -> deque[Plan]:
-    if labels:
-        return labels.plans
-    return model.trees[0].plans if model.trees else _plans_for_lists
 
 
 def _distinct_layouts(model: Model, pieces: list[Piece]) -> list[Layout]:
@@ -155,6 +168,10 @@ def _distinct_layouts(model: Model, pieces: list[Piece]) -> list[Layout]:
     by_id = {id(piece.layout): piece.layout for piece in pieces}  # far fewer to hash
     by_id |= {id(piece.gradient_layout): piece.gradient_layout for piece in pieces}
     return list(dict.fromkeys([*module_layouts(model), *by_id.values()]))
+
+
+def _whole_span(flat: Tensor) -> tuple[int, int]:
+    return 0, fsdp1.shard_of(flat).numel()
 
 
 def _join_members(pieces: list[Piece], slots: list[Slot]) -> tuple[list[Piece], list[Slot]]:

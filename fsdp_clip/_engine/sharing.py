@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -20,11 +20,12 @@ class _Item(NamedTuple):
     foreach: bool
 
 
-def separate(batches: list[Batch], by_slot: bool) -> tuple[list[Batch], Callable[[], None]]:
-    """Batches that hold each element once, and a function to call after they have been changed.
+def separated(batches: list[Batch], by_slot: bool) -> Iterator[Batch]:
+    """Batches that hold each element once, for the caller to change.
 
-    Dense tensors that overlap become one. Others are changed in copies, which the function
-    writes back. If slots have scales of their own, shared memory then takes the smallest.
+    Dense tensors that overlap become one. Others are changed in copies, which are written
+    back after the last batch. If slots have scales of their own, shared memory then takes the
+    smallest.
     """
     given = {
         (id(tensor), slot * by_slot): _Item(_writable(tensor), slot * by_slot, batch.foreach)
@@ -46,18 +47,17 @@ def separate(batches: list[Batch], by_slot: bool) -> tuple[list[Batch], Callable
             entangled.update(zip(cluster, members, strict=True))
     copies = [item._replace(tensor=item.tensor.clone()) for item in entangled.values()]
 
-    def write_back() -> None:
-        for item, changed in zip(entangled.values(), copies, strict=True):
-            tensor, copy = item.tensor, changed.tensor
-            tensor.copy_(torch.where(copy.abs() < tensor.abs(), copy, tensor) if by_slot else copy)
-
     found: dict[tuple[object, ...], Batch] = {}
     for tensor, slot, foreach in (*apart.values(), *copies):
         key = tensor.device, tensor.dtype, form_of(tensor), foreach
         batch = found.setdefault(key, Batch(*key, [], []))
         batch.tensors.append(tensor)
         batch.slots.append(slot)
-    return list(found.values()), write_back
+    yield from found.values()
+
+    for item, changed in zip(entangled.values(), copies, strict=True):
+        tensor, copy = item.tensor, changed.tensor
+        tensor.copy_(torch.where(copy.abs() < tensor.abs(), copy, tensor) if by_slot else copy)
 
 
 def _writable(tensor: Tensor) -> Tensor:

@@ -85,9 +85,9 @@ class State:
         """Count one step. Returns the counts as they now are, apart from the last."""
         adds = accepted, skipped, clipped, skipped
         keeps = self._true, self._true, self._true, skipped  # accepting ends the skips in a row
-        added, kept = torch.stack([*adds, *keeps]).chunk(2)
-        counts = self.counts + added
-        torch.mul(counts, kept, out=self.counts)
+        flags = torch.stack([*adds, *keeps])
+        counts = self.counts + flags[: len(adds)]
+        torch.mul(counts, flags[len(adds) :], out=self.counts)
         return counts
 
     def steps(self) -> int:

@@ -5,7 +5,6 @@ To add one, write a module with the functions of `Kernel`, and list it in `_KERN
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Protocol
 
 from torch import Tensor
@@ -21,7 +20,8 @@ class Kernel(Protocol):
     def powers(self, batch: Batch, order: float, out: Tensor) -> None:
         """Overwrite each `out[slot]` with the sum of |x| ** order over the tensors of that slot.
 
-        For order inf it is the largest |x|. The same input must give the same bits.
+        For order inf it is the largest |x|. A 0-dim `out` is for the only slot. The same input
+        must give the same bits.
         """
 
     def scale_(self, batch: Batch, scales: Tensor) -> None:
@@ -34,15 +34,19 @@ _KERNELS: tuple[Kernel, ...] = (triton, cpu, foreach, general)  # the first that
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     for kernel in _KERNELS:
         if kernel.takes(batch):
-            with suppress(KernelUnavailable):
+            try:
                 return kernel.powers(batch, order, out)
+            except KernelUnavailable:
+                continue
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
     for kernel in _KERNELS:
         if kernel.takes(batch):
-            with suppress(KernelUnavailable):
+            try:
                 return kernel.scale_(batch, scales)
+            except KernelUnavailable:
+                continue
 
 
 def read_settings() -> None:

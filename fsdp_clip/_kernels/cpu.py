@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from .._base import devices
-from .._torch.tensors import flattened, foreach_mul_, row_moments
+from .._torch.tensors import flattened, foreach_mul_, foreach_norm, row_moments
 from . import foreach
 from .batch import Batch, Form
 from .memory import BLOCK, blocks, is_dense
@@ -29,6 +29,7 @@ _ROW_16_BIT = 256 * (8 if torch.backends.cpu.get_cpu_capability().startswith("AV
 _SPAN = 2**25  # elements to an operator when it reads in place, which bounds the rows' results
 # Up to these sizes one foreach call in float64 is faster than a few operators for each tensor.
 _SHORT_SQUARES, _SHORT = 2**15, 2**11
+_PACK = 2**16  # elements of tiny tensors to copy together
 
 
 def takes(batch: Batch) -> bool:
@@ -36,7 +37,6 @@ def takes(batch: Batch) -> bool:
 
 
 def powers(batch: Batch, order: float, out: Tensor) -> None:
-    exponent = 1 if order == math.inf else order
     tensors, slots, sizes = batch.tensors, batch.slots, list(map(Tensor.numel, batch.tensors))
     found: list[Tensor] = []
     if max(sizes) > (limit := _SHORT_SQUARES if order == 2 else _SHORT):
@@ -44,20 +44,18 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
         found = _long_norms(list(compress(tensors, long)), order)
         slots = [*compress(slots, long), *compress(slots, short)]
         tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
-    packs = len(out) == 1 and batch.foreach and batch.form is Form.DENSE
-    for each in filter(None, _packed(tensors, sizes) if packs else [tensors]):
-        found += foreach.norms(each, order, torch.float64, batch.foreach)
-    if len(found) == len(out) == 1:
-        torch.pow(found[0], exponent, out=out[0])
-    else:
-        foreach.powers_from(found, slots, order, out)
+    if out.ndim == 0 and batch.foreach and batch.form is Form.DENSE:
+        for pack in _packs(tensors, sizes):
+            found += foreach_norm(pack, order, torch.float64)
+    elif tensors:
+        found += foreach.norms(tensors, order, torch.float64, batch.foreach)
+    foreach.powers_from(found, slots, order, out)
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
     """A look at a scale is free here, so a scale of 1 saves the write."""
     if scales.ndim == 0:
-        if scales.item() != 1:
-            foreach.scale_(batch, scales)
+        foreach.scale_(batch, scales)
         return
     factors = list(map(scales.tolist().__getitem__, batch.slots))
     changed = [factor != 1 for factor in factors]
@@ -70,15 +68,16 @@ def scale_(batch: Batch, scales: Tensor) -> None:
         foreach.scale_(batch._replace(tensors=tensors, slots=slots), scales)
 
 
-def _packed(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:
+def _packs(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:
     """Copy tiny tensors together, a pack at a time. That beats taking the norm of each."""
     if max(sizes, default=0) > _SHORT:
         yield [tensor for tensor in tensors if tensor.numel() > _SHORT]
         tensors = [tensor for tensor in tensors if tensor.numel() <= _SHORT]
         sizes = [size for size in sizes if size <= _SHORT]
-    count = _SHORT_SQUARES // max(sizes, default=1)
-    for start in range(0, len(tensors), count):
-        yield [flattened(tensors[start : start + count])]
+    if tensors:
+        count = len(tensors) if sum(sizes) <= _PACK else _PACK // max(sizes)
+        for start in range(0, len(tensors), count):
+            yield [flattened(tensors[start : start + count])]
 
 
 def _long_norms(tensors: list[Tensor], order: float) -> list[Tensor]:

@@ -60,17 +60,19 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype, foreach: bool
 def powers_from(found: list[Tensor], slots: Sequence[int], order: float, out: Tensor) -> None:
     """Turn the 0-dim norms of single tensors into the powers of their slots."""
     exponent = 1 if order == math.inf else order
-    if len(out) > 1:
+    if out.ndim:
         fold(torch.stack(found).to(out.dtype).pow_(exponent), slots, order == math.inf, out)
+    elif len(found) == 1 and found[0].dtype is out.dtype:
+        torch.pow(found[0], exponent, out=out)
     else:
-        total = vector_norm(torch.stack(found), order, 0, keepdim=True, dtype=out.dtype)
-        torch.pow(total, exponent, out=out)
+        torch.pow(vector_norm(torch.stack(found), order, dtype=out.dtype), exponent, out=out)
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
     # The fused kernel wants the list's dtype. The CPU's takes float32 without rounding it.
-    wide = at_least_float32(batch.dtype)
-    scales = scales.to(wide if batch.device == CPU else batch.dtype)
+    dtype = at_least_float32(batch.dtype) if batch.device == CPU else batch.dtype
+    if scales.dtype is not dtype:
+        scales = scales.to(dtype)
     fused = batch.foreach and batch.form is not Form.GAPPED
     if scales.ndim == 0:
         multiply_(batch.tensors, scales, fused)
@@ -83,10 +85,10 @@ def multiply_(tensors: list[Tensor], factor: Tensor, fused: bool) -> None:
     if not fused:
         for tensor in tensors:
             tensor.mul_(factor)
-    elif max(map(Tensor.numel, tensors)) > _LONGEST:
-        foreach_mul_(cut(tensors), factor)
-    else:
+    elif factor.is_cpu or max(map(Tensor.numel, tensors)) <= _LONGEST:
         foreach_mul_(tensors, factor)
+    else:
+        foreach_mul_(cut(tensors), factor)
 
 
 def cut(tensors: Iterable[Tensor]) -> list[Tensor]:

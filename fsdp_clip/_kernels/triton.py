@@ -57,7 +57,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
         programs.powers[(table.programs,)](
             table.rows, parts, table.length, table.tiles, 0 if maximum else order, **constants
         )
-        programs.fold[(len(out),)](
+        programs.fold[(out.numel(),)](
             table.rows, parts, out, table.length, table.slots, maximum, FOLD_TILE
         )
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._base.passes import each_or_none
 from .._torch import dtensor, fsdp1
 from . import marks
 from .selection import Selection
@@ -16,30 +15,11 @@ from .tree import Tree, walk
 from .wrappers import Wrapper
 
 
-class Placed(NamedTuple):
-    """How each of some tensors is placed. It keeps no mesh, and so no process group, alive."""
-
-    placements: list[Any]
-    mesh_ids: list[int]
-    meshes: list[weakref.ref[Any]]  # each once; while they live, their ids are theirs
-
-    @classmethod
-    def of(cls, specs: list[Any]) -> Placed | None:
-        """A spec's identity would not do, as some frameworks assign its placements in place."""
-        if not any(specs):
-            return None
-        meshes = each_or_none("mesh", specs)
-        ids = list(map(id, meshes))
-        distinct = dict(zip(ids, meshes, strict=True)).values()
-        refs = [weakref.ref(mesh) for mesh in distinct if mesh is not None]
-        return cls(each_or_none("placements", specs), ids, refs)
-
-
 class Signature(NamedTuple):
-    """Two models with equal signatures have the same pieces. It keeps neither of them alive.
+    """Two models with equal signatures have the same pieces, while the first one's meshes live.
 
-    An id can come back for another parameter, so ids only tell which parameter stands where. All
-    else that is read off a parameter is here by value.
+    It keeps nothing of the model alive. An id can come back for another parameter, so those only
+    tell which parameter stands where. All else that is read off a parameter is here by value.
     """
 
     own_count: int
@@ -47,9 +27,20 @@ class Signature(NamedTuple):
     trees: list[int]
     source: weakref.ref[Any] | None
     ids: list[int] | None
-    placed: Placed | None
-    marks: list[marks.Marks | None]
-    flattened: list[bool | None]
+    placements: object
+    marks: list[marks.Marks] | None
+    flattened: list[bool] | None
+
+
+def placements_of(specs: list[Any]) -> object:
+    """Equal for specs that are placed alike on the same meshes.
+
+    The specs' own identity would not do, as some frameworks assign their placements in place.
+    """
+    if not any(specs):
+        return None
+    meshes = [spec and id(spec.mesh) for spec in specs]
+    return meshes, [spec and spec.placements for spec in specs]
 
 
 class Model:
@@ -78,47 +69,63 @@ class Model:
         self.trees: list[Tree] = []
         self.wrappers: list[Wrapper] = []
         self.replaced: dict[int, Tensor] = {}
+        params = self._read_modules(checked) if selection.roots else selection.tensors
+
+        self._ids = list(map(id, params))
+        if not as_values and len(set(self._ids)) < len(params):
+            params = list(dict(zip(self._ids, params, strict=True)).values())
+        self.own_count = len(params)
+        if outsiders:
+            own = set(self._ids)
+            others = {id(param): param for param in outsiders if id(param) not in own}
+            params, self._ids = [*params, *others.values()], [*self._ids, *others]
+        self.parameters: list[Tensor] = params
+
+        # FSDP1, DDP and our marks all leave attributes on a parameter. Most models have none.
+        self._attributes = set().union(*[param.__dict__ for param in params])
+        if dtensor.LEFT_SPEC in self._attributes:
+            self.specs = list(map(dtensor.spec_of, params))
+        else:
+            self.specs = dtensor.specs_of(params)
+
+    def _read_modules(self, checked: bool) -> list[Tensor]:
+        """All the parameters of the selection, with repeats."""
         listed: list[Any] = []
-        for root in selection.roots:
+        for root in self.selection.roots:
             tree, in_tables = walk(root)
             self.trees.append(tree)
             self.wrappers += tree.wrappers
             listed += in_tables
-        listed += selection.tensors
+        listed += self.selection.tensors
         for wrapper in self.wrappers:
             if checked:
                 wrapper.check_reduced()
             listed += wrapper.unlisted_parameters()
             self.replaced |= wrapper.replaced_parameters()
         if self.replaced:
-            listed = [self.replaced.get(id(param), param) for param in listed]
-
-        self._ids = list(map(id, listed))
-        distinct = dict(zip(self._ids, listed, strict=True))
-        distinct.pop(id(None), None)  # a bias that is switched off
-        self.own_count = len(listed) if as_values else len(distinct)
-        if outsiders:
-            self._ids += map(id, outsiders)
-            distinct.update(zip(map(id, outsiders), outsiders, strict=True))
-        self.parameters: list[Tensor] = listed if as_values else list(distinct.values())
-        self.specs = dtensor.specs_of(self.parameters)
+            return [self.replaced.get(id(param), param) for param in listed]
+        return listed
 
     def signature(self, labelled: bool) -> Signature:
-        """`labelled` says that parameters may have been given labels one by one."""
-        flattened = each_or_none(fsdp1.FLATTENED, self.parameters)
+        """`labelled` says that the parameters may have been given labels one by one."""
+        params, source = self.parameters, self.selection.source
+        own_marks = flattened = None
+        if marks.ATTRIBUTE in self._attributes:
+            own_marks = list(map(marks.marks_of, params))
+        if fsdp1.FLATTENED in self._attributes:
+            flattened = [fsdp1.FLATTENED in param.__dict__ for param in params]
         # In a bare list it does not matter which parameter stands where, unless its FSDP1 unit has
         # to be found. So a list of whichever parameters have a gradient needs no plan of its own.
-        has_places = self.trees or labelled or any(flattened)
-        source = self.selection.source
+        has_places = self.trees or labelled or flattened
         return Signature(
-            own_count=self.own_count,
-            as_values=self.as_values,
-            trees=[tree.serial for tree in self.trees],
-            source=None if source is None else weakref.ref(source),
-            ids=self._ids if has_places else None,
-            placed=Placed.of(self.specs),
-            marks=each_or_none(marks.ATTRIBUTE, self.parameters),
-            flattened=flattened,
+            self.own_count,
+            self.as_values,
+            [tree.serial for tree in self.trees],
+            None if source is None else weakref.ref(source),
+            self._ids if has_places else None,
+            placements_of(self.specs),
+            own_marks,
+            flattened,
         )
 
     def keep_trees(self) -> None:

@@ -27,11 +27,17 @@ class Selection:
             self.is_generator, self.was_used_up = True, parameters.gi_frame is None
             self.source = _module_behind(parameters)
 
-        items: list[Any] = [parameters]
-        if not isinstance(parameters, (nn.Module, Tensor)) and isinstance(parameters, Iterable):
-            items = list(parameters)
-        self.tensors: list[Tensor] = items
         self.roots: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        if isinstance(parameters, nn.Module):
+            self.roots = [parameters]
+        elif isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
+            self._sort([parameters])
+        else:
+            self._sort(list(parameters))
+
+    def _sort(self, items: list[Any]) -> None:
+        self.tensors = items
         for kind in set(map(type, items)):
             if issubclass(kind, nn.Module):
                 self.tensors = [item for item in items if isinstance(item, Tensor)]

@@ -12,13 +12,11 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base.passes import identical
 from .._torch.modules import scripted_tables_of, tables_of
 from .wrappers import wrappers_among
 
@@ -26,18 +24,6 @@ ATTRIBUTE = "_fsdp_clip_tree"
 MOST_PLANS = 64
 
 _serials = itertools.count()
-
-
-class _Outline(NamedTuple):
-    """All that a walk finds, except for the parameters themselves."""
-
-    children: list[nn.Module | None]
-    types: list[type]  # `fully_shard` and `replicate` change a module's class
-    sizes: list[int]  # of the modules' tables
-    names: list[str]  # in those tables
-
-    def matches(self, other: _Outline) -> bool:
-        return identical(self.children, other.children) and self == other
 
 
 class Tree:
@@ -54,47 +40,55 @@ class Tree:
         self.wrappers = wrappers_among(modules)
         self.plans: deque[Any] = deque(maxlen=MOST_PLANS)
         self._root, self._inner = weakref.ref(root), modules[1:]
+        self._types = list(map(type, modules))  # `fully_shard` and `replicate` change them
         is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
         self._tables_of = scripted_tables_of if is_scripted else tables_of
-        self._outline, _ = self._read(root)
 
-    def parameters(self, root: nn.Module) -> list[Tensor | None] | None:
-        """What the modules' tables now hold, in order and with repeats. None if the tree is old."""
-        outline, parameters = self._read(root)
-        fits = self._root() is root and outline.matches(self._outline)
-        return parameters if fits else None
+        tables = self._tables_of(modules)
+        self._sizes = list(map(len, tables))
+        # Each entry of the tables, by its table and its name.
+        self._parameters: list[tuple[int, str]] = []
+        self._others: list[tuple[int, str, nn.Module | None]] = []  # None is a bias switched off
+        for index, table in enumerate(tables):
+            for name, value in table.items():
+                if isinstance(value, Tensor):
+                    self._parameters.append((index, name))
+                else:
+                    self._others.append((index, name, value))
 
-    def _read(self, root: nn.Module) -> tuple[_Outline, list[Tensor | None]]:
+    def parameters(self, root: nn.Module) -> list[Tensor] | None:
+        """The parameters that the tables now hold, with repeats. None if the tree is outdated."""
         modules = [root, *self._inner]
-        children, parameters = self._tables_of(modules)
-        tables = children + parameters
-        outline = _Outline(
-            children=_values_in(children),
-            types=list(map(type, modules)),
-            sizes=list(map(len, tables)),
-            names=list(chain.from_iterable(filter(None, tables))),
+        tables = self._tables_of(modules)
+        try:
+            changed = [name for at, name, value in self._others if tables[at][name] is not value]
+            found = [p for at, name in self._parameters if (p := tables[at][name]) is not None]
+        except KeyError:
+            return None
+        fits = (
+            not changed
+            and len(found) == len(self._parameters)
+            and list(map(len, tables)) == self._sizes
+            and list(map(type, modules)) == self._types
+            and self._root() is root  # and not a shallow copy of it
         )
-        return outline, _values_in(parameters)
+        return found if fits else None
 
     def keep_on(self, root: nn.Module) -> None:
-        vars(root)[ATTRIBUTE] = self
+        root.__dict__[ATTRIBUTE] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles of the model get None, and so do not depend on this library."""
         return type(None), ()
 
 
-def walk(root: nn.Module) -> tuple[Tree, list[Tensor | None]]:
+def walk(root: nn.Module) -> tuple[Tree, list[Tensor]]:
     """The tree that is kept on `root` if it still fits, or else a new one, with its parameters."""
-    tree = vars(root).get(ATTRIBUTE)
+    tree = root.__dict__.get(ATTRIBUTE)
     parameters = None if tree is None else tree.parameters(root)
     if tree is None or parameters is None:
-        vars(root).pop(ATTRIBUTE, None)
+        root.__dict__.pop(ATTRIBUTE, None)
         tree = Tree(root)
         parameters = tree.parameters(root)
     assert parameters is not None
     return tree, parameters
-
-
-def _values_in(tables: list[dict[str, Any]]) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, filter(None, tables))))

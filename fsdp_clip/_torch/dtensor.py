@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import repeat
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch import Tensor, nn
 from .classes import AsyncCollectiveTensor, DTensor
 
 _ALREADY_LOCAL = {Tensor, nn.Parameter, NoneType}
-_LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spec there
+LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spec there
 
 
 def spec_of(tensor: Tensor | None) -> Any:
     """A DTensor's spec, the one that DDP has left on a shard, or None."""
-    return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, _LEFT_SPEC, None)
+    return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, LEFT_SPEC, None)
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -26,23 +25,20 @@ def local_of(tensor: Tensor) -> Tensor:
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
-def specs_of(tensors: Sequence[Tensor | None]) -> list[Any]:
-    """`spec_of` for each, at the speed of C."""
+def specs_of(tensors: Sequence[Any]) -> list[Any]:
+    """The spec of each DTensor among `tensors`, and None for the rest."""
     types = set(map(type, tensors))
-    if types <= {DTensor, NoneType}:
-        return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
-    if any(issubclass(each, DTensor) for each in types):
-        return list(map(spec_of, tensors))
-    return list(map(getattr, tensors, repeat(_LEFT_SPEC), repeat(None)))
+    if types == {DTensor}:
+        return [tensor._spec for tensor in tensors]
+    if types <= _ALREADY_LOCAL:
+        return [None] * len(tensors)
+    return [tensor._spec if isinstance(tensor, DTensor) else None for tensor in tensors]
 
 
 def locals_of(tensors: Sequence[Any]) -> list[Any]:
-    """`local_of` for each, at the speed of C. None stays None."""
-    types = set(map(type, tensors))
-    if DTensor in types and types <= {DTensor, *_ALREADY_LOCAL}:
-        tensors = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
-        types = set(map(type, tensors))
-    return list(tensors) if types <= _ALREADY_LOCAL else list(map(local_of, tensors))
+    """`local_of` for each of `tensors`. None stays None."""
+    shards = [tensor._local_tensor if type(tensor) is DTensor else tensor for tensor in tensors]
+    return shards if set(map(type, shards)) <= _ALREADY_LOCAL else list(map(local_of, shards))
 
 
 def zeros_placed_like(tensor: Any) -> Tensor:
@@ -58,5 +54,5 @@ def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: An
     """An empty tensor for which `spec_of` tells this mesh and these placements, if there is one."""
     tensor = torch.empty(0, dtype=dtype, device=device)
     if mesh is not None:
-        setattr(tensor, _LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
+        setattr(tensor, LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
     return tensor

@@ -42,7 +42,7 @@ def is_view_of_flat(tensor: Tensor) -> bool:
 
 def flats_of(units: list[Any]) -> list[Tensor]:
     """The flat parameters of those units that have one."""
-    return list(map(attrgetter("flat_param"), filter(None, map(attrgetter("_handle"), units))))
+    return [handle.flat_param for unit in units if (handle := unit._handle) is not None]
 
 
 def stand_ins(flat: Any) -> list[Tensor]:
@@ -61,7 +61,7 @@ def groups_of(unit: Any) -> tuple[ProcessGroup | None, ProcessGroup | None]:
 
 def any_unreduced(flats: list[Any]) -> bool:
     # Only a synced backward clears this flag.
-    return any(flat.grad is not None for flat in filter(attrgetter("_post_backward_called"), flats))
+    return any(flat.grad is not None for flat in flats if flat._post_backward_called)
 
 
 def is_built(unit: Any) -> bool:
@@ -80,7 +80,7 @@ def shard_of(flat: Tensor) -> Tensor:
 
 
 def busy_states(units: list[Any]) -> set[str]:
-    return set(map(attrgetter("training_state._name_"), units)) - {"IDLE"}
+    return {unit.training_state._name_ for unit in units} - {"IDLE"}
 
 
 def is_flat(tensor: Tensor) -> bool:

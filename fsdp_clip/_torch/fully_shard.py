@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, filterfalse
-from operator import attrgetter
-from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +22,7 @@ def param_groups(module: Any) -> Sequence[Any]:
 
 def hidden_shards(groups: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """In the groups that are unsharded for now: what a module shows, and the sharded parameter."""
-    for group in filterfalse(attrgetter("is_sharded"), groups):
+    for group in [group for group in groups if not group.is_sharded]:
         for param in group.fsdp_params:
             home = param._module_info
             yield home.module._parameters[home.param_name], param.sharded_param
@@ -39,18 +36,16 @@ def accumulating_parameters(groups: Sequence[Any]) -> list[Any]:
 
 def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: list[Any]) -> bool:
     """Whether any of the three places for a gradient that is not yet reduced holds one."""
-    waiting = chain(
-        map(attrgetter("_partial_reduce_output"), groups),
-        map(attrgetter("grad"), unsharded),
-        map(attrgetter("unsharded_accumulated_grad"), accumulating),
-    )
     with modes.no_overrides():
-        return not set(map(type, waiting)) <= {NoneType}
+        waiting = [param for param in unsharded if param.grad is not None]
+    waiting += [group for group in groups if group._partial_reduce_output is not None]
+    waiting += [param for param in accumulating if param.unsharded_accumulated_grad is not None]
+    return bool(waiting)
 
 
 def wait_for_reductions(groups: Sequence[Any]) -> None:
     """Do the waiting that a backward leaves out after `set_is_last_backward(False)`."""
-    for group in filter(attrgetter("_post_reduce_event"), groups):
+    for group in [group for group in groups if group._post_reduce_event is not None]:
         group.device_handle.current_stream().wait_event(group._post_reduce_event)
         for param in group.fsdp_params:
             if param.grad_offload_event is not None:

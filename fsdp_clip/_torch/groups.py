@@ -28,9 +28,9 @@ def was_registered(group: ProcessGroup) -> bool:
 def epoch() -> Hashable:
     """A value that changes whenever a group is created or destroyed."""
     world = dist.distributed_c10d._world if dist.is_available() else None
-    if world is None or world.default_pg is None:
+    if world is None or (default := world.default_pg) is None:
         return None
-    return weakref.ref(world.default_pg), world.group_count, len(world.pg_map)
+    return weakref.ref(default), world.group_count, len(world.pg_map)
 
 
 def related_meshes(mesh: DeviceMesh) -> list[DeviceMesh]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from operator import itemgetter
 from typing import Any
 
 from torch import nn
@@ -29,13 +28,12 @@ def parameters_of(module: nn.Module) -> Table:
     return dict(module._parameters.items())
 
 
-def tables_of(modules: list[nn.Module]) -> tuple[list[Table], list[Table]]:
-    """The modules' own tables of children, and of parameters. `vars` is twice as fast as a dot."""
-    attributes = list(map(vars, modules))
-    children = list(map(itemgetter("_modules"), attributes))
-    return children, list(map(itemgetter("_parameters"), attributes))
+def tables_of(modules: list[nn.Module]) -> list[Table]:
+    """The modules' own tables: those of their children, and then those of their parameters."""
+    attributes = [module.__dict__ for module in modules]  # faster than two dots on a module
+    return [own["_modules"] for own in attributes] + [own["_parameters"] for own in attributes]
 
 
-def scripted_tables_of(modules: list[nn.Module]) -> tuple[list[Table], list[Table]]:
+def scripted_tables_of(modules: list[nn.Module]) -> list[Table]:
     """The same for TorchScript, whose tables are no dicts."""
-    return list(map(children_of, modules)), list(map(parameters_of, modules))
+    return [*map(children_of, modules), *map(parameters_of, modules)]

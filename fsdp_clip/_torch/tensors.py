@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,9 @@ from torch.utils._foreach_utils import _device_has_foreach_support
 from torch.utils.hooks import RemovableHandle
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
-supports_foreach = _device_has_foreach_support
+supports_foreach = functools.cache(_device_has_foreach_support)
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-base_of: Callable[[Tensor], Tensor] = attrgetter("_base")  # of a view
+base_of: Callable[[Tensor], Any] = attrgetter("_base")  # of a view, else None
 
 
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
@@ -36,10 +38,14 @@ def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
-    """One 1-D copy of all, without a Python call to flatten each."""
+    """All their elements in one 1-D tensor, in any order. Flattening each would cost more."""
     if set(map(Tensor.dim, tensors)) == {1}:
         return torch.cat(tensors)
-    return torch._utils._flatten_dense_tensors(tensors)
+    by_shape: dict[torch.Size, list[Tensor]] = {}
+    for tensor in tensors:
+        by_shape.setdefault(tensor.shape, []).append(tensor)
+    stacked = [torch.stack(alike) if len(alike) > 1 else alike[0] for alike in by_shape.values()]
+    return torch._utils._flatten_dense_tensors(stacked)
 
 
 def row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:

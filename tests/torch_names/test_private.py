@@ -77,10 +77,10 @@ def test_modes():
 
 def test_modules_and_wrappers():
     layer = torch.nn.Linear(1, 1)
-    (children,), (parameters,) = modules.tables_of([layer])
+    children, parameters = modules.tables_of([layer])
     layer.child, layer.bias = torch.nn.Tanh(), None
     assert list(children) == ["child"] and parameters == {"weight": layer.weight, "bias": None}
-    assert modules.scripted_tables_of([layer]) == ([children], [parameters])
+    assert modules.scripted_tables_of([layer]) == [children, parameters]
     for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
         assert set(modules.children_of(wrapper)) < modules.WRAPPER_ATTRIBUTES
 

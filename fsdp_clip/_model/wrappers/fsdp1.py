@@ -18,38 +18,27 @@ from .wrapper import Wrapper
 
 
 class FSDP1(Wrapper):
-    """It holds its units only weakly, so the plan of a bare list can keep one too."""
-
     UNIT = FullyShardedDataParallel
 
     def __init__(self, units: list[Any]) -> None:
         super().__init__([unit for unit in units if fsdp1.flats_of([unit])])
+        self._flats = fsdp1.flats_of(units)  # each lasts as long as its unit
+        self._have_originals = any(map(fsdp1.originals_of, self._flats))
 
     def check_reduced(self) -> None:
-        units = self.units
-        if fsdp1.any_unreduced(fsdp1.flats_of(units)):
-            raise RuntimeError(
-                "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
-                "Clip after the backward that runs outside it."
-            )
-        if states := fsdp1.busy_states(units):
-            raise RuntimeError(
-                f"FSDP is in the state {min(states)}, where its gradients are not the "
-                "reduced shards. Clip after backward has returned, outside summon_full_params."
-            )
+        check_reduced(self.units, self._flats)
 
     def unlisted_parameters(self) -> list[Tensor]:
         """The optimizer sees the originals' gradients, which may since have left the flat one."""
-        found: list[Tensor] = []
-        for flat in fsdp1.flats_of(self.units):
-            found += fsdp1.originals_of(flat) or [flat]
-        return found
+        if not self._have_originals:
+            return self._flats
+        return [param for flat in self._flats for param in fsdp1.originals_of(flat) or [flat]]
 
     def claim(
         self, unclaimed: dict[int, int], homes: dict[nn.Module, Home], layouts: Layouts
     ) -> list[Piece]:
-        pieces, units = [], self.units
-        for unit, flat in zip(units, fsdp1.flats_of(units), strict=True):
+        pieces = []
+        for unit, flat in zip(self.units, self._flats, strict=True):
             unit_layout = _unit_layout(unit)
             for member in fsdp1.members_of(flat):
                 if id(member.parameter) not in unclaimed:  # another given module holds this unit
@@ -79,6 +68,19 @@ class FSDP1(Wrapper):
     @staticmethod
     def data_axes(unit: Any) -> list[Axis]:
         return [axis_of(group) for group in fsdp1.groups_of(unit) if group is not None]
+
+
+def check_reduced(units: list[Any], flats: list[Tensor]) -> None:
+    if fsdp1.any_unreduced(flats):
+        raise RuntimeError(
+            "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
+            "Clip after the backward that runs outside it."
+        )
+    if states := fsdp1.busy_states(units):
+        raise RuntimeError(
+            f"FSDP is in the state {min(states)}, where its gradients are not the "
+            "reduced shards. Clip after backward has returned, outside summon_full_params."
+        )
 
 
 def _unit_layout(unit: Any) -> Layout:

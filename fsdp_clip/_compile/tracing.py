@@ -138,7 +138,7 @@ def _recipe(*arguments: Any) -> Recipe | None:
     given = [by_id.get(id(param)) for param in model.parameters]
     gradients = gradients_of(model, scope, foreach, grads=given)
     places = {id(value): place for place, value in enumerate(v for v in values if v is not None)}
-    has_made_up_terms = any(g is not None and id(g) not in places for g in gradients.grads)
+    has_made_up_terms = any(g is not None and id(g) not in places for g in gradients.tensors)
     if has_made_up_terms or any(piece.fsdp1_unit for piece in gradients.plan.pieces):
         return None
     if not as_values:
@@ -148,7 +148,7 @@ def _recipe(*arguments: Any) -> Recipe | None:
         warn_if_missed(gradients, scope is None or scope.pipelined)
     return Recipe(
         gradients.plan,
-        [places.get(id(grad)) for grad in gradients.grads],
+        [places.get(id(grad)) for grad in gradients.tensors],
         foreach,
         gradients.device,
         gradients.is_double,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._engine.buffer import Columns
-from .._engine.gradients import Gradients, named_gradients, read_gradients
+from .._engine.gradients import Gradients, fetch, named_gradients
 from .._engine.labelers import ByName
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
@@ -73,7 +73,8 @@ def explain(
     labels.agree(model, pieces, scope, hops)
     columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
     plan = Plan(model, pieces, scope, columns, labels)
-    gradients = Gradients.of(model, plan, read_gradients(model))
+    shards, idle, _ = fetch(model)
+    gradients = Gradients(model, plan, plan.cut(shards), idle)
     norms = measure(gradients, order, replicas=replicas_of(gradients, order))
     total, *values = norms.values.tolist()
 

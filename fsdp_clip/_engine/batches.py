@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import kernel_for
 from .._kernels.batch import Batch, Form
 from .._kernels.memory import form_of
 from .._ranks.layout import Layout
@@ -122,7 +123,8 @@ class Batches:
         self.dtypes.add(dtype)
         if tensors:
             foreach = self._foreach and supports_foreach(device)
-            self.items.append(Batch(device, dtype, form, foreach, tensors, slots, layout))
+            kernel = kernel_for(device, dtype, form, foreach)
+            self.items.append(Batch(device, dtype, form, foreach, kernel, tensors, slots, layout))
 
 
 def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import is_
-from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.devices import CPU
-from .._kernels import read_settings
 from .._kernels.batch import Batch
 from .._model.describe import describe
 from .._model.model import Model
@@ -25,16 +22,20 @@ from .labels import Labels
 from .plan import Plan, plan_for
 
 
+class Fetched(NamedTuple):
+    """What the parameters of a model hold in this step."""
+
+    shards: list[Any]  # for each parameter, its local gradient, or None
+    idle: list[int]  # the positions of the parameters without a gradient
+    moved: dict[int, Any]  # by position, the specs of gradients placed unlike their parameters
+
+
 class Gradients:
     """The local gradient of each piece of a plan, sorted into batches. It dies with the call.
 
-    Args:
-        grads: For each piece, its parameter's gradient, or None.
-        idle: The parameters without a gradient. They have a say in the device and the dtype, so
-            that all ranks come to the same choice.
-
     Attributes:
         tensors: For each piece, its part of the local gradient, or None.
+        idle: The positions of the parameters without a gradient.
         device: Where the norm is computed.
     """
 
@@ -42,51 +43,49 @@ class Gradients:
         self,
         model: Model,
         plan: Plan,
-        grads: list[Tensor | None],
-        idle: list[Tensor],
+        tensors: list[Tensor | None],
+        idle: list[int],
         foreach: bool | None = None,
     ) -> None:
-        self.model, self.plan, self.grads, self.idle = model, plan, grads, idle
+        self.model, self.plan, self.tensors, self.idle = model, plan, tensors, idle
         self.foreach = foreach
-        self.tensors = _local_parts(plan, grads)
-        self.batches = Batches(plan.sections, self.tensors, foreach)
+        if idle and plan.has_partial:
+            self._fill_in_missing_terms()
+        self.batches = Batches(plan.sections, tensors, foreach)
 
         dtypes, devices = self.batches.dtypes, self.batches.devices
-        if idle:
-            shards = dtensor.locals_of(idle)
+        if idle:  # they have a say, so that all ranks come to the same choice
+            shards = dtensor.locals_of([model.parameters[position] for position in idle])
             shards = [shard for shard in shards if not shard.is_meta]  # mere placeholders
             dtypes = dtypes | {shard.dtype for shard in shards}
             devices = devices | dict.fromkeys([shard.device for shard in shards])
         self.outsiders: list[Batch] = []
         if plan.outsider_sections:
-            outsiders = Batches(plan.outsider_sections, self.tensors, foreach)
+            outsiders = Batches(plan.outsider_sections, tensors, foreach)
             self.outsiders, devices = outsiders.items, devices | outsiders.devices
         self.is_double = torch.float64 in dtypes or torch.complex128 in dtypes
         self.devices = list(devices)
-        preferred = [device for device in self.devices if device != CPU] or self.devices
-        self.device = preferred[0] if preferred else plan.route.idle_device()
-
-        read_settings()
+        self.device = self.devices[0] if len(devices) == 1 else self._choose_device()
         if foreach:
             _check_foreach(self.devices)
 
-    @classmethod
-    def of(
-        cls, model: Model, plan: Plan, by_parameter: list[Any], foreach: bool | None = None
-    ) -> Gradients:
-        """From the gradient of each of the model's parameters."""
-        grads, idle = plan.by_piece(by_parameter), []
-        if NoneType in set(map(type, grads)):
-            parameters = plan.by_piece(model.parameters)
-            if plan.has_partial:
-                grads = _with_missing_terms(plan, parameters, grads)
-            idle = [param for param, grad in zip(parameters, grads, strict=True) if grad is None]
-        return cls(model, plan, grads, idle, foreach)
+    def _choose_device(self) -> torch.device:
+        accelerators = [device for device in self.devices if device != CPU]
+        return accelerators[0] if accelerators else self.plan.route.idle_device()
+
+    def _fill_in_missing_terms(self) -> None:
+        """A peer may hold a term of a Partial parameter's gradient, and then waits for ours."""
+        for index, piece in enumerate(self.plan.pieces):
+            param = self.model.parameters[piece.position]
+            is_missing = self.tensors[index] is None and piece.layout.partial
+            if is_missing and param.requires_grad and not param.is_meta:
+                self.tensors[index] = torch.zeros_like(dtensor.local_of(param))
+                self.idle.remove(piece.position)
 
     @property
     def parameters(self) -> list[Tensor]:
         """For each piece, its parameter."""
-        return self.plan.by_piece(self.model.parameters)
+        return [self.model.parameters[piece.position] for piece in self.plan.pieces]
 
     def batches_of(self, chosen: Sequence[bool]) -> Batches:
         """Like `batches`, for only some pieces. `chosen` has an entry for each."""
@@ -96,8 +95,8 @@ class Gradients:
 
     def weights(self) -> list[Tensor | None]:
         """Like `tensors`, for the parameters' own values."""
-        shards = [None if param.is_meta else fsdp1.shard_of(param) for param in self.parameters]
-        return _local_parts(self.plan, shards)
+        shards = [None if p.is_meta else fsdp1.shard_of(p) for p in self.model.parameters]
+        return self.plan.cut(dtensor.locals_of(shards))
 
 
 def gradients_of(
@@ -110,69 +109,52 @@ def gradients_of(
     by_parameter: bool = False,
     grads: list[Any] | None = None,
 ) -> Gradients:
-    """This step's gradients, under a plan that fits them. The arguments are those of `Plan`.
-
-    Args:
-        grads: For each of the model's parameters, what to take in place of its `.grad`.
-    """
-    if grads is None:
-        grads = read_gradients(model)
-        specs = model.specs if model.as_values else dtensor.specs_of(grads)
-    else:  # the compiler's stand-ins are no DTensors, but have specs
-        specs = list(map(dtensor.spec_of, grads))
-    plan = plan_for(model, _moved_among(model, grads, specs), scope, columns, labels, by_parameter)
-    return Gradients.of(model, plan, grads, foreach)
+    """This step's gradients, under a kept plan that fits them. See `Plan` and `fetch`."""
+    shards, idle, moved = fetch(model, grads)
+    plan = plan_for(model, moved, scope, columns, labels, by_parameter)
+    return Gradients(model, plan, plan.cut(shards), idle, foreach)
 
 
 def named_gradients(
     model: Model, scope: Scope, any_subset: bool = False, grads: list[Any] | None = None
 ) -> Gradients:
-    """Like `gradients_of`, under a plan that is not kept, with a named piece for each parameter."""
-    if grads is None:
-        grads = read_gradients(model)
-    pieces = describe(model, _moved_among(model, grads, dtensor.specs_of(grads)), any_subset)
-    return Gradients.of(model, Plan(model, pieces, scope), grads)
+    """The same under a plan that is not kept, with a named piece for each parameter."""
+    shards, idle, moved = fetch(model, grads)
+    plan = Plan(model, describe(model, moved, any_subset), scope)
+    return Gradients(model, plan, plan.cut(shards), idle)
 
 
-def read_gradients(model: Model) -> list[Any]:
+def fetch(model: Model, grads: list[Any] | None = None) -> Fetched:
+    """`grads` has, for each parameter, what to take in place of its `.grad`."""
     if model.as_values:
-        return model.parameters
-    with modes.no_overrides():
-        return [param.grad for param in model.parameters]
+        grads = model.parameters
+    elif grads is None:
+        with modes.no_overrides():
+            grads = [param.grad for param in model.parameters]
+    shards = dtensor.shards_placed_as(grads, model.specs)
+    fetched = Fetched(shards, [], {})
+    if set(map(type, shards)) != {Tensor}:
+        _look_at_the_unusual(model, grads, fetched)
+    return fetched
 
 
-def _moved_among(model: Model, grads: list[Any], specs: list[Any]) -> dict[int, Any]:
-    """By position, the spec of each gradient that is placed unlike its parameter."""
-    if all(map(is_, specs, model.specs)):
-        return {}
-    moved = {}
-    for position, (spec, own) in enumerate(zip(specs, model.specs, strict=True)):
-        if spec is own:
+def _look_at_the_unusual(model: Model, grads: list[Any], fetched: Fetched) -> None:
+    """Gradients that are missing, or of a subclass, or whose spec is not their parameter's own."""
+    unusual = [at for at, shard in enumerate(fetched.shards) if type(shard) is not Tensor]
+    for position in unusual:
+        grad, own = grads[position], model.specs[position]
+        if grad is None:
+            fetched.idle.append(position)
             continue
-        if spec is not None:
-            if own is None or spec.mesh is not own.mesh or spec.placements != own.placements:
-                moved[position] = spec
-        elif grads[position] is not None and isinstance(model.parameters[position], DTensor):
-            moved[position] = None
-    return moved
-
-
-def _local_parts(plan: Plan, by_piece: list[Tensor | None]) -> list[Tensor | None]:
-    tensors = dtensor.locals_of(by_piece)
-    for index, (start, length) in plan.spans.items():
-        if tensors[index] is not None:
-            tensors[index] = tensors[index].narrow(0, start, length)
-    return tensors
-
-
-def _with_missing_terms(plan: Plan, parameters: list[Tensor], grads: list[Any]) -> list[Any]:
-    """A peer may hold a term of a Partial parameter's gradient, and then waits for ours."""
-    grads = grads.copy()
-    for index, (piece, param) in enumerate(zip(plan.pieces, parameters, strict=True)):
-        is_missing = grads[index] is None and piece.layout.partial
-        if is_missing and param.requires_grad and not param.is_meta:
-            grads[index] = dtensor.zeros_placed_like(param)
-    return grads
+        fetched.shards[position], spec = dtensor.local_of(grad), dtensor.spec_of(grad)
+        if spec is None:  # as `full_tensor()` leaves it, if its parameter is a DTensor
+            has_moved = isinstance(model.parameters[position], DTensor)
+        else:
+            has_moved = (
+                own is None or spec.mesh is not own.mesh or spec.placements != own.placements
+            )
+        if has_moved:
+            fetched.moved[position] = spec
 
 
 def _check_foreach(devices: list[torch.device]) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .. import _kernels
 from .._base import devices
 from .._base.devices import CPU, move
 from .._kernels.batch import Batch
@@ -144,7 +143,7 @@ def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) 
         out = sums = buffer.sums[row]
         if row in started or batch.device != home:
             out = torch.empty(sums.shape, dtype=devices.widest(batch.device), device=batch.device)
-        _kernels.powers(batch, order, out)
+        batch.kernel.powers(batch, order, out)
         if row not in started:
             started.add(row)
             if out is not sums or not (fraction == 1 or maximum):

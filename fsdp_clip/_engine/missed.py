@@ -44,14 +44,14 @@ def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
             "Some parameters keep their gradient in `main_grad`, which is neither measured nor "
             "clipped. Assign it to `.grad` first, or use your framework's own clipping."
         )
-    elif len(gradients.idle) == len(gradients.grads) and not any(map(_is_weight, idle)):
+    elif len(gradients.idle) == len(gradients.model.parameters) and not any(map(_is_weight, idle)):
         warn_once(
             "No gradient to clip: these tensors look like gradients themselves, and have no "
             "`.grad`. Pass the module, or its parameters."
         )
     elif found_nothing(gradients, pipelined):
         warn_once(f"No gradient to clip: every `.grad` is None. {_CURE}")
-    elif len(gradients.plan.layouts) > 1 and _has_unsharded_copies(gradients):
+    elif any(param.requires_grad for param in idle) and _has_unsharded_copies(gradients):
         warn_once(
             "Some trainable parameters have no gradient and are not sharded like the DTensors "
             f"beside them, so the norm may be too small. {_CURE}"
@@ -59,9 +59,9 @@ def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
 
 
 def _idle_parameters(gradients: Gradients) -> list[Tensor]:
-    """Without those of the outsiders, which come last."""
-    outside = sum(grad is None for grad in gradients.grads[gradients.plan.own_count :])
-    return gradients.idle[: len(gradients.idle) - outside]
+    """Not those of the outsiders."""
+    model = gradients.model
+    return [model.parameters[at] for at in gradients.idle if at < model.own_count]
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -70,16 +70,17 @@ def _is_weight(tensor: Tensor) -> bool:
 
 def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
     """No gradient at all, and not because of empty shards, idle experts or a frozen stage."""
-    idle = _idle_parameters(gradients)
-    if len(idle) < gradients.plan.own_count:
+    plan, idle = gradients.plan, _idle_parameters(gradients)
+    if len(idle) < gradients.model.own_count:
         return False
     # With LoRA under FSDP1, a rank may well hold nothing but frozen shards.
     frozen_count = not (pipelined or any(param.requires_grad for param in idle))
+    own = zip(plan.pieces[: plan.own_count], gradients.parameters, strict=False)
     return any(
         (param.requires_grad or frozen_count)
         and not piece.layout.marked
         and local_of(param).numel()
-        for piece, param in zip(gradients.plan.pieces, idle, strict=False)
+        for piece, param in own
     )
 
 
@@ -88,9 +89,9 @@ def _has_unsharded_copies(gradients: Gradients) -> bool:
 
     Such a copy is plain or, under tensor parallelism, on a part of its original's mesh.
     """
-    if not any(param.requires_grad for param in gradients.idle):
+    if len(gradients.plan.layouts) == 1:
         return False
-    plan, grads, params = gradients.plan, gradients.grads, gradients.parameters
+    plan, grads, params = gradients.plan, gradients.tensors, gradients.parameters
     present, idle = [], []
     for layout, indices, _ in plan.sections + plan.outsider_sections:
         if layout.mesh and any(grads[index] is not None for index in indices):

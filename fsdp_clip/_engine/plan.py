@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections import deque
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,8 +22,6 @@ from .._ranks.route import route_for
 from .._torch import fsdp1, groups
 from .buffer import OUTSIDER, UNLABELLED, Columns, Slot, Slots
 from .labels import Labels
-
-_T = TypeVar("_T")
 
 
 class Section(NamedTuple):
@@ -79,26 +77,30 @@ class Plan:
         if self.columns.weights:
             self.weight_sections = self._sections(range(self.own_count), of_weights=True)
         # The parts of FSDP1's flat parameters to cut out, as their padding need not be zero.
-        self.spans = {
-            index: piece.span
+        self._spans = [
+            (index, *piece.span)
             for index, piece in enumerate(pieces)
             if piece.span and piece.span != _whole_span(model.parameters[piece.position])
-        }
+        ]
         self._positions = [piece.position for piece in pieces]
         self._is_in_order = self._positions == list(range(len(model.parameters)))
 
-        self._absent_units = {p.fsdp1_unit for p in pieces if p.fsdp1_unit and p.came_without_unit}
+        self.absent_units = {p.fsdp1_unit for p in pieces if p.fsdp1_unit and p.came_without_unit}
 
-    def by_piece(self, by_parameter: list[_T]) -> list[_T]:
-        """From an entry for each of the model's parameters, one for each piece."""
-        if self._is_in_order:
-            return by_parameter
-        return [by_parameter[position] for position in self._positions]
+    def cut(self, by_parameter: list[Any]) -> list[Tensor | None]:
+        """From a local tensor, or None, for each of the model's parameters, one for each piece."""
+        tensors = by_parameter
+        if not self._is_in_order:
+            tensors = [by_parameter[position] for position in self._positions]
+        for index, start, length in self._spans:
+            if tensors[index] is not None:
+                tensors[index] = tensors[index].narrow(0, start, length)
+        return tensors
 
     def check_absent_units(self) -> None:
         """Raise if FSDP1 units that were not given have not reduced their gradients."""
-        if self._absent_units:
-            units = [ref() for ref in self._absent_units]
+        if self.absent_units:
+            units = [ref() for ref in self.absent_units]
             check_reduced(units, fsdp1.flats_of(units))
 
     def _sections(self, indices: range, of_weights: bool = False) -> list[Section]:
@@ -156,8 +158,7 @@ def plan_for(
     pieces = describe(model, moved, any_subset=scope is None)
     plan = Plan(model, pieces, scope, columns, labels, by_parameter)
     meshes = {id(spec.mesh): spec.mesh for spec in (*model.specs, *moved.values()) if spec}
-    units = {piece.fsdp1_unit for piece in pieces if piece.fsdp1_unit}
-    kept.appendleft(KeptPlan(key, plan, [*map(weakref.ref, meshes.values()), *units]))
+    kept.appendleft(KeptPlan(key, plan, [*map(weakref.ref, meshes.values()), *plan.absent_units]))
     model.keep_trees()
     plan.check_absent_units()
     return plan

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import _kernels
 from .._base import devices
 from .._base.arguments import only_measures
 from .._base.devices import move
@@ -52,7 +51,7 @@ def _multiply(batches: Batches, scales: Tensor) -> None:
     for batch in _each_element_once(batches, by_slot=scales.ndim > 0):
         if batch.device not in by_device:
             by_device[batch.device] = move(scales, batch.device)
-        _kernels.scale_(batch, by_device[batch.device])
+        batch.kernel.scale_(batch, by_device[batch.device])
 
 
 def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
@@ -71,7 +70,7 @@ def unscale_(batches: Batches, loss_scale: Tensor) -> None:
             tensors = foreach.cut(batch.tensors) if batch.form is Form.DENSE else batch.tensors
             foreach_unscale_(tensors, factor)
         else:
-            _kernels.scale_(batch, factor)
+            batch.kernel.scale_(batch, factor)
 
 
 def clamp_(gradients: Gradients, bound: float) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import kernel_for
 from .._kernels.batch import Batch
 from .._kernels.memory import form_of, is_dense, is_ordinary
 from .._torch import modes
@@ -50,7 +51,7 @@ def separated(batches: list[Batch], by_slot: bool) -> Iterator[Batch]:
     found: dict[tuple[object, ...], Batch] = {}
     for tensor, slot, foreach in (*apart.values(), *copies):
         key = tensor.device, tensor.dtype, form_of(tensor), foreach
-        batch = found.setdefault(key, Batch(*key, [], []))
+        batch = found.setdefault(key, Batch(*key, kernel_for(*key), [], []))
         batch.tensors.append(tensor)
         batch.slots.append(slot)
     yield from found.values()

@@ -26,7 +26,7 @@ from .._engine.buffer import Columns
 from .._engine.gradients import Gradients, gradients_of, named_gradients
 from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
 from .._engine.labels import Labels
-from .._engine.measure import check_order, measure
+from .._engine.measure import Norms, check_order, measure
 from .._engine.missed import check_list_is_current, warn_if_missed
 from .._engine.scale import scale_, scale_groups_
 from .._model.model import Model
@@ -36,12 +36,12 @@ from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
 from .._torch.scaler import switched_off
-from . import limits, scaling
+from . import limits, on_host, scaling
 from . import optimizers as stepping
-from .decide import Decision, decide
+from .decide import decide
 from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
-from .record import record, stamp_of
+from .record import Outcome, record, stamp_of
 from .result import ClipResult
 from .state import State
 
@@ -354,31 +354,39 @@ class GradClipper:
             replicas = reach.replicas_of(gradients, self._order)
         norms = measure(gradients, self._order, flag, replicas)
 
-        decision = decide(norms, limit, self._skip_limit, self._state)
-        result = record(norms, decision, self._state, self._tracked, self._groups)
-        self._last = None
+        outcome = self._settle(norms, limit, gradients.device)
+        result, self._last = outcome.result, None
         if self._blame:
             self._blame.close_step()
             self._blame.follow(gradients.model)
         if scaled:
-            scaled.report(~decision.finite)
+            scaled.report(~outcome.finite)
         sync = sync or listening or self._patience is not None
         streak = self._state.consecutive_skips() if sync else None
         if streak:
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
                 if listening:
                     loss_scale = scaled.loss_scale.item() if scaled else 1
-                    incident = self._incident(gradients, decision, result, loss_scale)
+                    incident = self._incident(gradients, outcome, loss_scale)
                     hops = reach.hops_of(gradients)
                     incidents.announce(incident, self._on_skip, self._incident_log, hops)
                 self._check_patience(streak, result)
 
         if self._groups:
-            scale_groups_(gradients, decision.scales)
+            scale_groups_(gradients, outcome.scales)
         elif not only_measures(limit):
-            scale_(gradients.batches, decision.scales[0])
+            scale_(gradients.batches, outcome.scales)
         self._last = _LastStep(result, stamp_of(gradients))
         return result, None if streak is None else streak > 0
+
+    def _settle(self, norms: Norms, limit: limits.Limit, device: torch.device) -> Outcome:
+        """Decide, and enter the decision in the state."""
+        skip_limit, state = self._skip_limit, self._state
+        is_simple = devices.is_host(device) and not self._groups
+        if is_simple and isinstance(limit, float) and isinstance(skip_limit, float):
+            return on_host.settle(norms, limit, skip_limit, state, self._tracked)
+        decision = decide(norms, limit, skip_limit, state)
+        return record(norms, decision, state, self._tracked, self._groups)
 
     def _try_rules(self, limit: limits.Limit, device: torch.device) -> None:
         """Unscaling comes before the rules run, so a user's faulty rule has to show up sooner."""
@@ -391,15 +399,13 @@ class GradClipper:
                 limits.run(rule, norms, own)
         self._tried = rules
 
-    def _incident(
-        self, gradients: Gradients, decision: Decision, result: ClipResult, loss_scale: float
-    ) -> Incident:
+    def _incident(self, gradients: Gradients, outcome: Outcome, loss_scale: float) -> Incident:
         """Every rank must call this."""
         outsiders = gradients.model.parameters[gradients.model.own_count :]
         model = Model(self._selection, outsiders, checked=False)
         explanation = explain(model, gradients.plan.route.scope, self._order, 10, None, self._blame)
-        norm, limit = result.total_norm.item(), float(decision.skip_limit)
-        reason = incidents.reason_for(bool(decision.finite), norm, limit, loss_scale)
+        norm, limit = outcome.result.total_norm.item(), float(outcome.skip_limit)
+        reason = incidents.reason_for(bool(outcome.finite), norm, limit, loss_scale)
         return Incident(self._state.steps(), reason, norm, limit, explanation)
 
     def _check_patience(self, streak: int, result: ClipResult) -> None:

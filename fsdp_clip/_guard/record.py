@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._engine.buffer import Columns
 from .._engine.gradients import Gradients
 from .._engine.measure import Norms
 from .._kernels.batch import Form
@@ -20,15 +22,24 @@ from .state import State
 _SAMPLE = 16
 
 
+class Outcome(NamedTuple):
+    """A step's result, with what the clipper itself still needs of the decision."""
+
+    result: ClipResult
+    finite: Tensor
+    skip_limit: float | Tensor
+    scales: Tensor  # one for each group, or a 0-dim one without groups
+
+
 def record(
     norms: Norms,
     decision: Decision,
     state: State,
     tracked: Mapping[str, int],
     groups: Mapping[str, int],
-) -> ClipResult:
+) -> Outcome:
     """`tracked` tells each label's column, and `groups` each group's place among the scales."""
-    thresholds, scales, columns = decision.thresholds, decision.scales, norms.columns
+    thresholds, scales = decision.thresholds, decision.scales
     threshold, scale = thresholds, scales
     if len(scales) > 1:
         scale, index = scales.min(0, keepdim=True)
@@ -37,21 +48,34 @@ def record(
     state.advance("max_norm", decision.clip_state, decision.accepted)
     state.advance("skip_above", decision.skip_state, decision.finite)
     counts = state.count(decision.accepted, skipped, clipped)
-    values = torch.cat([norms.values, scales, threshold, scale]).to(norms.dtype)
-    values, scales, deciding = values.split([columns.length, len(scales), 2])
-    threshold, scale = deciding.unbind()
-    by_slot = values[: columns.tracked.stop]
+    numbers = torch.cat([norms.values, threshold, scale, scales]).to(norms.dtype)
+    result = result_of(numbers, norms.columns, clipped, skipped, counts, tracked, groups)
+    return Outcome(result, decision.finite, decision.skip_limit, scales if groups else scales[0])
+
+
+def result_of(
+    numbers: Tensor,
+    columns: Columns,
+    clipped: Tensor,
+    skipped: Tensor,
+    counts: Tensor,
+    tracked: Mapping[str, int],
+    groups: Mapping[str, int],
+) -> ClipResult:
+    """`numbers` has the norm of each column, the threshold, the scale, and the groups' scales."""
+    threshold, scale, first_group = range(columns.length, columns.length + 3)
+    by_slot, weights = numbers[: columns.tracked.stop], columns.weights
     return ClipResult(
-        total_norm=values[columns.total.start],
-        threshold=threshold,
-        scale=scale,
+        total_norm=numbers[columns.total.start],
+        threshold=numbers[threshold],
+        scale=numbers[scale],
         clipped=clipped,
         skipped=skipped,
         norms=ByLabel(tracked, by_slot),
-        scales=ByLabel(groups, scales) if groups else {},
+        scales=ByLabel(groups, numbers[first_group:]) if groups else {},
         _by_slot=by_slot,
         _counts=counts,
-        _weights=values[columns.weights.start : columns.weights.stop] if columns.weights else None,
+        _weights=numbers[weights.start : weights.stop] if weights else None,
     )
 
 
@@ -61,11 +85,14 @@ def stamp_of(gradients: Gradients) -> object:
     tensors = [tensor for batch in batches for tensor in batch.tensors]
     ordinary = [t for batch in batches if batch.form is not Form.OTHER for t in batch.tensors]
     # An operator on a DTensor counts on the wrapper. A backward reaches a sample of those too.
-    own = [grad for grad in gradients.grads[: gradients.plan.own_count] if grad is not None]
-    sample = own[:: len(own) // _SAMPLE + 1]
+    own = gradients.model.parameters[: gradients.model.own_count]
+    if gradients.idle:
+        idle = set(gradients.idle)
+        own = [param for position, param in enumerate(own) if position not in idle]
     try:
         with modes.no_overrides():
-            versions = list(map(version_of, sample + tensors))
+            sample = [param.grad for param in own[:: len(own) // _SAMPLE + 1]]
+            versions = [version_of(tensor) for tensor in sample + tensors if tensor is not None]
     except RuntimeError:  # tensors that were made in inference mode count no versions
         versions = []
     return list(map(weakref.ref, map(Tensor.untyped_storage, ordinary))), versions

@@ -90,6 +90,17 @@ class State:
         torch.mul(counts, flags[len(adds) :], out=self.counts)
         return counts
 
+    def count_on_host(self, accepted: bool, clipped: bool) -> Tensor:
+        """The same, for a state on the CPU."""
+        accepts, skips, clips, streak = self.counts.tolist()
+        if accepted:
+            counts = [accepts + 1, skips, clips + clipped, 0]
+        else:
+            counts = [accepts, skips + 1, clips + clipped, streak + 1]
+        new = torch.tensor(counts, device=CPU)
+        self.counts.copy_(new)
+        return new
+
     def steps(self) -> int:
         """The steps so far, accepted or skipped. This and the next cost a host sync."""
         accepted, skipped, _, _ = self.counts.tolist()

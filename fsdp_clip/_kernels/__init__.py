@@ -1,54 +1,29 @@
 """A kernel does the arithmetic on one batch of local tensors.
 
-To add one, write a module with the functions of `Kernel`, and list it in `_KERNELS`.
+To add one, write a module with the functions of `Kernel`, and choose it in `kernel_for`.
 """
 
 from __future__ import annotations
 
-from typing import Protocol
+import os
 
-from torch import Tensor
+import torch
 
+from .._base import devices
 from . import cpu, foreach, general, triton
-from .batch import Batch, KernelUnavailable
+from .batch import Form, Kernel
 
 
-class Kernel(Protocol):
-    def takes(self, batch: Batch) -> bool:
-        """Whether it can handle `batch`."""
-
-    def powers(self, batch: Batch, order: float, out: Tensor) -> None:
-        """Overwrite each `out[slot]` with the sum of |x| ** order over the tensors of that slot.
-
-        For order inf it is the largest |x|. A 0-dim `out` is for the only slot. The same input
-        must give the same bits.
-        """
-
-    def scale_(self, batch: Batch, scales: Tensor) -> None:
-        """Multiply each tensor by `scales[slot]`, or all by a 0-dim `scales`. None overlap."""
-
-
-_KERNELS: tuple[Kernel, ...] = (triton, cpu, foreach, general)  # the first that takes a batch
-
-
-def powers(batch: Batch, order: float, out: Tensor) -> None:
-    for kernel in _KERNELS:
-        if kernel.takes(batch):
-            try:
-                return kernel.powers(batch, order, out)
-            except KernelUnavailable:
-                continue
-
-
-def scale_(batch: Batch, scales: Tensor) -> None:
-    for kernel in _KERNELS:
-        if kernel.takes(batch):
-            try:
-                return kernel.scale_(batch, scales)
-            except KernelUnavailable:
-                continue
-
-
-def read_settings() -> None:
-    """Once in each call, so that a bad FSDP_CLIP_KERNELS raises before it communicates."""
-    triton.read_choice()
+def kernel_for(device: torch.device, dtype: torch.dtype, form: Form, fused: bool) -> Kernel:
+    """Batches are made before a call communicates, so a bad setting raises in time."""
+    # Triton is not the default, because it has never been timed on a GPU.
+    choice = os.environ.get("FSDP_CLIP_KERNELS") or "foreach"
+    if choice not in ("triton", "foreach"):
+        raise ValueError(
+            f"FSDP_CLIP_KERNELS is {choice!r}. Set it to triton or foreach, or leave it unset."
+        )
+    if form is Form.OTHER:
+        return general
+    if choice == "triton" and fused and triton.takes(device, dtype, form):
+        return triton
+    return cpu if devices.is_host(device) else foreach

@@ -1,9 +1,9 @@
-"""What a kernel is given."""
+"""What a kernel is, and what it is given."""
 
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,18 @@ class Form(enum.IntEnum):
     OTHER = enum.auto()  # complex, sparse, or a subclass
 
 
+class Kernel(Protocol):
+    def powers(self, batch: Batch, order: float, out: Tensor) -> None:
+        """Overwrite each `out[slot]` with the sum of |x| ** order over the tensors of that slot.
+
+        For order inf it is the largest |x|. A 0-dim `out` is for the only slot. The same input
+        must give the same bits.
+        """
+
+    def scale_(self, batch: Batch, scales: Tensor) -> None:
+        """Multiply each tensor by `scales[slot]`, or all by a 0-dim `scales`. None overlap."""
+
+
 class Batch(NamedTuple):
     """Tensors of one device, dtype and form. None of them is empty."""
 
@@ -24,6 +36,7 @@ class Batch(NamedTuple):
     dtype: torch.dtype
     form: Form
     foreach: bool  # whether foreach operators may be used
+    kernel: Kernel
     tensors: list[Tensor]
     slots: list[int]  # for each tensor, which power it adds to and which scale it takes
     layout: Layout = REPLICA  # of no concern to a kernel
@@ -38,7 +51,3 @@ class Batch(NamedTuple):
         for tensor, slot in zip(self.tensors, self.slots, strict=True):
             found.setdefault(slot, []).append(tensor)
         return found
-
-
-class KernelUnavailable(Exception):
-    """A kernel has found that it cannot run. It has changed nothing, and takes no more batches."""

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._base import devices
 from .._torch.tensors import flattened, foreach_mul_, foreach_norm, row_moments
 from . import foreach
 from .batch import Batch, Form
@@ -32,10 +31,6 @@ _SHORT_SQUARES, _SHORT = 2**15, 2**11
 _PACK = 2**16  # elements of tiny tensors to copy together
 
 
-def takes(batch: Batch) -> bool:
-    return batch.form is not Form.OTHER and devices.is_host(batch.device)
-
-
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     tensors, slots, sizes = batch.tensors, batch.slots, list(map(Tensor.numel, batch.tensors))
     found: list[Tensor] = []
@@ -46,14 +41,14 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
         tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
     if out.ndim == 0 and batch.foreach and batch.form is Form.DENSE:
         for pack in _packs(tensors, sizes):
-            found += foreach_norm(pack, order, torch.float64)
+            found += foreach_norm(pack, order, dtype=torch.float64)
     elif tensors:
         found += foreach.norms(tensors, order, torch.float64, batch.foreach)
     foreach.powers_from(found, slots, order, out)
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
-    """A look at a scale is free here, so a scale of 1 saves the write."""
+    """Reading a scale is free here, so a slot whose scale is 1 saves the write."""
     if scales.ndim == 0:
         foreach.scale_(batch, scales)
         return

@@ -28,10 +28,6 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return _WIDENED.get(dtype, dtype if dtype.itemsize >= 4 else torch.float32)
 
 
-def takes(batch: Batch) -> bool:
-    return batch.form is not Form.OTHER
-
-
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     # For other orders float32 would overflow or underflow, and torch copies a tensor to widen it.
     fused = order in _FUSED_ORDERS
@@ -53,7 +49,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
 
 def norms(tensors: list[Tensor], order: float, dtype: torch.dtype, foreach: bool) -> list[Tensor]:
     if foreach:
-        return list(foreach_norm(tensors, order, dtype))
+        return list(foreach_norm(tensors, order, dtype=dtype))
     return [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 

@@ -15,10 +15,6 @@ from .batch import Batch
 from .memory import BLOCK, blocks, is_dense, is_ordinary
 
 
-def takes(batch: Batch) -> bool:
-    return True
-
-
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     found = [_norm(tensor, order, out.dtype) for tensor in batch.tensors]
     foreach.powers_from(found, batch.slots, order, out)

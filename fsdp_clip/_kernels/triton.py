@@ -10,7 +10,7 @@ import contextlib
 import math
 import os
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from torch import Tensor
 from .._base import devices
 from .._base.warn import warn_once
 from .._torch import modes
-from .batch import Batch, Form, KernelUnavailable
+from . import cpu, foreach
+from .batch import Batch, Form, Kernel
 
 TILE, WARPS, FOLD_TILE = 8192, 8, 1024
 # A program takes enough tiles to outweigh finding its gradient, and more where that keeps the
@@ -28,32 +29,21 @@ TILE, WARPS, FOLD_TILE = 8192, 8, 1024
 _LEAST_TILES, _MOST_PROGRAMS = 4, 2**18
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_is_chosen = _has_failed = False
+_has_failed = False
 
 
-def read_choice() -> None:
-    """It is not the default, because it has never been timed on a GPU."""
-    global _is_chosen
-    choice = os.environ.get("FSDP_CLIP_KERNELS") or "foreach"
-    if choice not in ("triton", "foreach"):
-        raise ValueError(
-            f"FSDP_CLIP_KERNELS is {choice!r}. Set it to triton or foreach, or leave it unset."
-        )
-    _is_chosen = choice == "triton"
-
-
-def takes(batch: Batch) -> bool:
-    if _has_failed or not _is_chosen or modes.fake_mode() is not None:
+def takes(device: torch.device, dtype: torch.dtype, form: Form) -> bool:
+    if _has_failed or modes.fake_mode() is not None:
         return False
     home = "cpu" if _is_interpreting() else "cuda"
-    fits = batch.form is Form.DENSE and batch.dtype in _DTYPES
-    return fits and batch.foreach and batch.device.type == home
+    return form is Form.DENSE and dtype in _DTYPES and device.type == home
 
 
 def powers(batch: Batch, order: float, out: Tensor) -> None:
     table, maximum = _table_of(batch), order == math.inf
     parts = torch.empty(table.programs, dtype=torch.float64, device=batch.device)
-    with _launching(batch) as (programs, constants):
+
+    def launch(programs: Any, constants: dict[str, Any]) -> None:
         programs.powers[(table.programs,)](
             table.rows, parts, table.length, table.tiles, 0 if maximum else order, **constants
         )
@@ -61,14 +51,26 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
             table.rows, parts, out, table.length, table.slots, maximum, FOLD_TILE
         )
 
+    if not _try_to_launch(batch, launch):
+        _substitute(batch).powers(batch, order, out)
+
 
 def scale_(batch: Batch, scales: Tensor) -> None:
     table, stride = _table_of(batch), scales.stride(0) if scales.ndim else 0
-    with _launching(batch) as (programs, constants):
+
+    def launch(programs: Any, constants: dict[str, Any]) -> None:
         programs.scale[(table.programs,)](
             table.rows, scales, stride, table.length, table.tiles, **constants
         )
-    torch.autograd.graph.increment_version(batch.tensors)  # torch cannot see these writes
+
+    if _try_to_launch(batch, launch):
+        torch.autograd.graph.increment_version(batch.tensors)  # torch cannot see these writes
+    else:
+        _substitute(batch).scale_(batch, scales)
+
+
+def _substitute(batch: Batch) -> Kernel:
+    return cpu if devices.is_host(batch.device) else foreach
 
 
 class _Table(NamedTuple):
@@ -105,10 +107,11 @@ def _is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 
 
-@contextlib.contextmanager
-def _launching(batch: Batch) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yields the programs and their constants. A rank that raised would leave its peers waiting."""
+def _try_to_launch(batch: Batch, launch: Callable[[Any, dict[str, Any]], None]) -> bool:
+    """Whether it worked. A rank that raised would leave its peers waiting."""
     global _has_failed
+    if _has_failed:
+        return False
     try:
         from . import triton_programs as programs
 
@@ -123,7 +126,7 @@ def _launching(batch: Batch) -> Iterator[tuple[Any, dict[str, Any]]]:
         }
         on_gpu = batch.device.type == "cuda"
         with torch.cuda.device(batch.device) if on_gpu else contextlib.nullcontext():
-            yield programs, constants
+            launch(programs, constants)
     except Exception as error:  # compiling comes before launching, so nothing has been written
         _has_failed = True
         cause = f"{type(error).__name__}: {str(error).strip()[-300:]}"
@@ -132,4 +135,4 @@ def _launching(batch: Batch) -> Iterator[tuple[Any, dict[str, Any]]]:
             f"FSDP_CLIP_KERNELS=foreach to say so on every rank. The cause was {cause}",
             never_raise=True,
         )
-        raise KernelUnavailable from error
+    return not _has_failed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -37,10 +38,12 @@ def placements_of(specs: list[Any]) -> object:
 
     The specs' own identity would not do, as some frameworks assign their placements in place.
     """
-    if not any(specs):
+    present = list(filter(None, specs))
+    if not present:
         return None
-    meshes = [spec and id(spec.mesh) for spec in specs]
-    return meshes, [spec and spec.placements for spec in specs]
+    usual = present[0].mesh
+    others = [(at, id(spec.mesh)) for at, spec in enumerate(present) if spec.mesh is not usual]
+    return id(usual), others, [spec and spec.placements for spec in specs]
 
 
 class Model:
@@ -76,17 +79,20 @@ class Model:
             params = list(dict(zip(self._ids, params, strict=True)).values())
         self.own_count = len(params)
         if outsiders:
-            own = set(self._ids)
-            others = {id(param): param for param in outsiders if id(param) not in own}
+            known = set(self._ids)
+            others = {id(param): param for param in outsiders if id(param) not in known}
             params, self._ids = [*params, *others.values()], [*self._ids, *others]
         self.parameters: list[Tensor] = params
 
-        # FSDP1, DDP and our marks all leave attributes on a parameter. Most models have none.
-        self._attributes = set().union(*[param.__dict__ for param in params])
+        self.specs = dtensor.specs_of(params)
+        # Our marks are attributes. So is what FSDP1 and DDP leave on the plain tensors they make.
+        if all(self.specs):
+            is_marked = any(map(hasattr, params, repeat(marks.ATTRIBUTE)))
+            self._attributes = {marks.ATTRIBUTE} if is_marked else set()
+        else:
+            self._attributes = set().union(*[own for param in params if (own := param.__dict__)])
         if dtensor.LEFT_SPEC in self._attributes:
             self.specs = list(map(dtensor.spec_of, params))
-        else:
-            self.specs = dtensor.specs_of(params)
 
     def _read_modules(self, checked: bool) -> list[Tensor]:
         """All the parameters of the selection, with repeats."""

@@ -12,6 +12,8 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
+from operator import getitem, is_
+from types import NoneType
 from typing import Any
 
 import torch
@@ -46,33 +48,32 @@ class Tree:
 
         tables = self._tables_of(modules)
         self._sizes = list(map(len, tables))
-        # Each entry of the tables, by its table and its name.
-        self._parameters: list[tuple[int, str]] = []
-        self._others: list[tuple[int, str, nn.Module | None]] = []  # None is a bias switched off
-        for index, table in enumerate(tables):
-            for name, value in table.items():
-                if isinstance(value, Tensor):
-                    self._parameters.append((index, name))
-                else:
-                    self._others.append((index, name, value))
+        # The entries of the tables, with the parameters last. The others are children, and the None
+        # of a bias that is switched off. Parallel lists are read faster than a list of tuples.
+        entries = [(at, name) for at, table in enumerate(tables) for name in table]
+        parameters = [(at, name) for at, name in entries if isinstance(tables[at][name], Tensor)]
+        others = [(at, name) for at, name in entries if not isinstance(tables[at][name], Tensor)]
+        self._places = [at for at, _ in others + parameters]
+        self._names = [name for _, name in others + parameters]
+        self._others = [tables[at][name] for at, name in others]
 
     def parameters(self, root: nn.Module) -> list[Tensor] | None:
         """The parameters that the tables now hold, with repeats. None if the tree is outdated."""
         modules = [root, *self._inner]
         tables = self._tables_of(modules)
         try:
-            changed = [name for at, name, value in self._others if tables[at][name] is not value]
-            found = [p for at, name in self._parameters if (p := tables[at][name]) is not None]
+            values = list(map(getitem, map(tables.__getitem__, self._places), self._names))
         except KeyError:
             return None
+        parameters = values[len(self._others) :]
         fits = (
-            not changed
-            and len(found) == len(self._parameters)
+            all(map(is_, values, self._others))
+            and NoneType not in set(map(type, parameters))
             and list(map(len, tables)) == self._sizes
             and list(map(type, modules)) == self._types
             and self._root() is root  # and not a shallow copy of it
         )
-        return found if fits else None
+        return parameters if fits else None
 
     def keep_on(self, root: nn.Module) -> None:
         root.__dict__[ATTRIBUTE] = self

@@ -41,18 +41,25 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
     return shards if set(map(type, shards)) <= _ALREADY_LOCAL else list(map(local_of, shards))
 
 
-def zeros_placed_like(tensor: Any) -> Tensor:
-    """`torch.zeros_like` would turn a Partial placement into Replicate."""
-    zeros = torch.zeros_like(local_of(tensor))
-    if not isinstance(tensor, DTensor):
-        return zeros
-    place = tensor.device_mesh, tensor.placements
-    return DTensor.from_local(zeros, *place, shape=tensor.shape, stride=tensor.stride())
+def shards_placed_as(tensors: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+    """The local part of each tensor that has that very spec, or is plain for None. Else None."""
+    if not any(specs):
+        return [tensor if type(tensor) is Tensor else None for tensor in tensors]
+    shards: list[Tensor | None] = []
+    for tensor, spec in zip(tensors, specs, strict=True):
+        if type(tensor) is DTensor and tensor._spec is spec:
+            shards.append(tensor._local_tensor)
+        else:
+            shards.append(tensor if type(tensor) is Tensor and spec is None else None)
+    return shards
 
 
 def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: Any) -> Tensor:
-    """An empty tensor for which `spec_of` tells this mesh and these placements, if there is one."""
-    tensor = torch.empty(0, dtype=dtype, device=device)
+    """An empty tensor for which `spec_of` tells this mesh and these placements, if there is one.
+
+    It is of a subclass, as nobody asks a plain tensor for its spec.
+    """
+    tensor = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
     if mesh is not None:
         setattr(tensor, LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
     return tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -17,14 +17,8 @@ PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
 supports_foreach = functools.cache(_device_has_foreach_support)
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Any] = attrgetter("_base")  # of a view, else None
-
-
-def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors, order, dtype=dtype)
-
-
-def foreach_mul_(tensors: list[Tensor], factor: Tensor | list[float]) -> None:
-    torch._foreach_mul_(tensors, factor)
+foreach_norm = torch._foreach_norm
+foreach_mul_ = torch._foreach_mul_
 
 
 def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
@@ -39,7 +33,7 @@ def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def flattened(tensors: list[Tensor]) -> Tensor:
     """All their elements in one 1-D tensor, in any order. Flattening each would cost more."""
-    if set(map(Tensor.dim, tensors)) == {1}:
+    if all(tensor.dim() == 1 for tensor in tensors):
         return torch.cat(tensors)
     by_shape: dict[torch.Size, list[Tensor]] = {}
     for tensor in tensors:

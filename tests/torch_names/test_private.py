@@ -47,7 +47,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
 
 def test_tensor_operators():
     tensors = [torch.tensor([3.0, -4.0])]
-    assert operators.foreach_norm(tensors, 2, torch.float64)[0].dtype == torch.float64
+    assert operators.foreach_norm(tensors, 2, dtype=torch.float64)[0].dtype == torch.float64
     operators.foreach_mul_(tensors, torch.tensor(2.0))
     operators.foreach_clamp_(tensors, 7.0)
     operators.foreach_unscale_(tensors, torch.tensor(0.5))

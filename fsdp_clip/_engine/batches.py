@@ -29,6 +29,7 @@ class Batches:
 
     Attributes:
         dtypes, devices: Those of all the tensors, also of the empty ones, which are in no batch.
+        are_apart: It is certain that no two elements share their memory.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Batches:
         self._foreach = foreach is not False
         self._starts: list[int] = []  # of the stretches of memory that the batches hold
         self._stops: list[int] = []
-        self._are_all_contiguous = True
+        self.are_apart = True
         for layout, indices, slots in sections:
             own = tensors if len(indices) == len(tensors) else [tensors[i] for i in indices]
             types = set(map(type, own))
@@ -50,12 +51,9 @@ class Batches:
                 types.remove(NoneType)
             if not (types == {Tensor} and self._add_alike(layout, own, slots, Tensor.data_ptr)):
                 self._add_any(layout, own, slots)
-
-    def are_apart(self) -> bool:
-        """Whether it is certain that no two elements share their memory."""
         # Stretches lie apart if, with their ends sorted separately, each stops before the next.
         starts, stops = sorted(self._starts), sorted(self._stops)
-        return self._are_all_contiguous and all(map(le, stops, starts[1:]))
+        self.are_apart &= all(map(le, stops, starts[1:]))
 
     def _add_alike(
         self, layout: Layout, tensors: list[Tensor], slots: list[int], address: Callable[..., int]
@@ -113,7 +111,7 @@ class Batches:
             if not (is_usual and self._add_alike(layout, alike, own_slots, _address)):
                 self._append(layout, form, like, alike, own_slots)
                 if alike:
-                    self._are_all_contiguous = False
+                    self.are_apart = False
 
     def _append(
         self, layout: Layout, form: Form, like: Tensor, tensors: list[Tensor], slots: list[int]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Columns(NamedTuple):
     float64: range  # above 0 if a stage has float64 parameters
 
     @classmethod
+    @functools.lru_cache(maxsize=16)
     def of(
         cls,
         *,

@@ -147,13 +147,10 @@ def _look_at_the_unusual(model: Model, grads: list[Any], fetched: Fetched) -> No
             fetched.idle.append(position)
             continue
         fetched.shards[position], spec = dtensor.local_of(grad), dtensor.spec_of(grad)
-        if spec is None:  # as `full_tensor()` leaves it, if its parameter is a DTensor
-            has_moved = isinstance(model.parameters[position], DTensor)
-        else:
-            has_moved = (
-                own is None or spec.mesh is not own.mesh or spec.placements != own.placements
-            )
-        if has_moved:
+        if spec is None:
+            if isinstance(model.parameters[position], DTensor):  # as after `full_tensor()`
+                fetched.moved[position] = None
+        elif own is None or spec.mesh is not own.mesh or spec.placements != own.placements:
             fetched.moved[position] = spec
 
 

@@ -50,7 +50,8 @@ def total_norm(
         # The usual call on the CPU, where a number is cheaper than an operator.
         norm = math.sqrt(_reduced_powers(gradients, order).item())
         dtype = torch.float64 if gradients.is_double else torch.float32
-        result, largest = torch.scalar_tensor(norm, dtype=dtype, device=CPU), _LARGEST[dtype]
+        largest = _LARGEST[dtype]
+        result = torch.scalar_tensor(math.inf if norm > largest else norm, dtype=dtype, device=CPU)
     else:
         norms = measure(gradients, order)
         norm, largest = norms.total, norms.largest

@@ -26,10 +26,12 @@ def clip_(gradients: Gradients, max_norm: float | Tensor, norm: float | Tensor) 
     if only_measures(max_norm):
         return
     if isinstance(norm, Tensor):
-        scale_(gradients.batches, coefficient(max_norm, norm.to(devices.widest(norm.device))))
-    elif not (ratio := float(max_norm) / (norm + EPSILON)) >= 1:  # a NaN scales too, as in torch
+        scale = coefficient(max_norm, norm.to(devices.widest(norm.device)))
+    else:
+        ratio = min(float(max_norm) / (norm + EPSILON), 1)  # `min` keeps a NaN that comes first
         dtype = torch.float64 if gradients.is_double else torch.float32
-        _multiply(gradients.batches, torch.scalar_tensor(ratio, dtype=dtype, device=devices.CPU))
+        scale = torch.scalar_tensor(ratio, dtype=dtype, device=devices.CPU)
+    scale_(gradients.batches, scale)
 
 
 def coefficient(max_norm: float | Tensor, norm: Tensor) -> Tensor:
@@ -39,14 +41,11 @@ def coefficient(max_norm: float | Tensor, norm: Tensor) -> Tensor:
     return torch.div(max_norm, norm + EPSILON).clamp_(0, 1)
 
 
-def scale_(batches: Batches, scale: Tensor) -> None:
-    """Multiply by a 0-dim `scale`. Where reading it is free, a scale of 1 saves the write."""
-    if not (devices.is_host(scale.device) and scale.item() == 1):
-        _multiply(batches, scale)
-
-
-def _multiply(batches: Batches, scales: Tensor) -> None:
-    """By a 0-dim `scales`, or by one for each slot."""
+def scale_(batches: Batches, scales: Tensor) -> None:
+    """Multiply by a 0-dim `scales`, or by one for each slot."""
+    # A kernel passes over a scale of 1, but gradients that overlap would first be copied.
+    if not batches.are_apart and devices.is_host(scales.device) and bool((scales == 1).all()):
+        return
     by_device = {scales.device: scales}
     for batch in _each_element_once(batches, by_slot=scales.ndim > 0):
         if batch.device not in by_device:
@@ -58,7 +57,7 @@ def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
     """Multiply each group by its own scale, and leave alone what is in none."""
     groups, device = gradients.plan.slots.groups, scales.device
     index = devices.kept((scale_groups_, groups), device, lambda: devices.upload(groups, device))
-    _multiply(gradients.batches, torch.nn.functional.pad(scales, (0, 1), value=1).take(index))
+    scale_(gradients.batches, torch.nn.functional.pad(scales, (0, 1), value=1).take(index))
 
 
 def unscale_(batches: Batches, loss_scale: Tensor) -> None:
@@ -101,7 +100,7 @@ def clamp_(gradients: Gradients, bound: float) -> None:
 
 def _each_element_once(batches: Batches, by_slot: bool) -> Iterable[Batch]:
     """As few batches as can be, none of which overlap. Change each before asking for the next."""
-    if not batches.are_apart():
+    if not batches.are_apart:
         return separated(batches.items, by_slot)
     return batches.items if len(batches.items) == 1 else _merged(batches.items)
 

@@ -355,7 +355,7 @@ class GradClipper:
         norms = measure(gradients, self._order, flag, replicas)
 
         outcome = self._settle(norms, limit, gradients.device)
-        result, self._last = outcome.result, None
+        result = outcome.result
         if self._blame:
             self._blame.close_step()
             self._blame.follow(gradients.model)
@@ -364,6 +364,7 @@ class GradClipper:
         sync = sync or listening or self._patience is not None
         streak = self._state.consecutive_skips() if sync else None
         if streak:
+            self._last = None  # `on_skip` may call `explain`, or raise
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
                 if listening:
                     loss_scale = scaled.loss_scale.item() if scaled else 1

@@ -48,9 +48,10 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
-    """Reading a scale is free here, so a slot whose scale is 1 saves the write."""
+    """Reading a scale is free here, so a scale of 1 saves the write."""
     if scales.ndim == 0:
-        foreach.scale_(batch, scales)
+        if scales.item() != 1:
+            foreach.scale_(batch, scales)
         return
     factors = list(map(scales.tolist().__getitem__, batch.slots))
     changed = [factor != 1 for factor in factors]

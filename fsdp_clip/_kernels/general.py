@@ -21,6 +21,8 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
 
 
 def scale_(batch: Batch, scales: Tensor) -> None:
+    if scales.ndim == 0 and devices.is_host(scales.device) and scales.item() == 1:
+        return
     fusable = all(is_ordinary(tensor) and is_dense(tensor) for tensor in batch.tensors)
     foreach.scale_(batch._replace(foreach=batch.foreach and fusable), scales)
 

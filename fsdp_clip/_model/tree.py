@@ -79,17 +79,17 @@ class Tree:
         root.__dict__[ATTRIBUTE] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles of the model get None, and so do not depend on this library."""
-        return type(None), ()
+        """Copies and pickles of the model get an empty set, which loads wherever a module does."""
+        return set, ()
 
 
 def walk(root: nn.Module) -> tuple[Tree, list[Tensor]]:
     """The tree that is kept on `root` if it still fits, or else a new one, with its parameters."""
     tree = root.__dict__.get(ATTRIBUTE)
-    parameters = None if tree is None else tree.parameters(root)
-    if tree is None or parameters is None:
-        root.__dict__.pop(ATTRIBUTE, None)
-        tree = Tree(root)
-        parameters = tree.parameters(root)
+    if isinstance(tree, Tree) and (parameters := tree.parameters(root)) is not None:
+        return tree, parameters
+    root.__dict__.pop(ATTRIBUTE, None)
+    tree = Tree(root)
+    parameters = tree.parameters(root)
     assert parameters is not None
     return tree, parameters

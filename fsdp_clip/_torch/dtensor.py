@@ -42,16 +42,16 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 def shards_placed_as(tensors: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
-    """The local part of each tensor that has that very spec, or is plain for None. Else None."""
+    """The local part of each DTensor that has that very spec, and None for the others.
+
+    If there is no spec at all, it is each plain tensor itself.
+    """
     if not any(specs):
         return [tensor if type(tensor) is Tensor else None for tensor in tensors]
-    shards: list[Tensor | None] = []
-    for tensor, spec in zip(tensors, specs, strict=True):
-        if type(tensor) is DTensor and tensor._spec is spec:
-            shards.append(tensor._local_tensor)
-        else:
-            shards.append(tensor if type(tensor) is Tensor and spec is None else None)
-    return shards
+    return [
+        tensor._local_tensor if type(tensor) is DTensor and tensor._spec is spec else None
+        for tensor, spec in zip(tensors, specs, strict=True)
+    ]
 
 
 def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: Any) -> Tensor:

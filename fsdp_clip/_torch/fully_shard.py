@@ -22,7 +22,7 @@ def param_groups(module: Any) -> Sequence[Any]:
 
 def hidden_shards(groups: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """In the groups that are unsharded for now: what a module shows, and the sharded parameter."""
-    for group in [group for group in groups if not group.is_sharded]:
+    for group in [group for group in groups if group._sharded_state._name_ != "SHARDED"]:
         for param in group.fsdp_params:
             home = param._module_info
             yield home.module._parameters[home.param_name], param.sharded_param

@@ -44,6 +44,7 @@ def _lose_a_rank(device, how):
 
 
 @pytest.mark.parametrize("how", ["dies", "never calls"])
+@pytest.mark.slow
 def test_a_lost_rank_ends_in_the_backends_error(how):
     assert run_ranks(2, _lose_a_rank, how, timeout=4, deadline=30, may_die=[1])[0] == "raised"
 

@@ -41,6 +41,25 @@ def test_offsets_that_line_up_in_different_storages_are_not_merged():
     assert clip_grad_norm_(params, 1.0).item() == near(5.0)
 
 
+def test_storages_that_lie_side_by_side_are_each_joined_on_their_own():
+    memory = bytearray(4 * 8)
+    halves = [torch.frombuffer(memory, dtype=torch.float32, count=4, offset=at) for at in (0, 16)]
+    params = [with_grad(part.fill_(1)) for half in halves for part in half.chunk(2)]
+    with Watch(keep=True) as watch:
+        assert clip_grad_norm_(params, 2.0, 1) == 8
+    (scaled,) = (args[0] for name, args, _ in watch.calls if name == "_foreach_mul_")
+    assert list(map(len, scaled)) == [4, 4] and torch.cat(halves).tolist() == near([0.25] * 8)
+
+
+def test_views_whose_data_has_left_their_buffer():
+    old, new = torch.full((4,), 9.0), torch.ones(4)
+    params = [with_grad(view) for view in old.chunk(2)]
+    for param, view in zip(params, new.chunk(2), strict=True):
+        param.grad.data = view
+    assert clip_grad_norm_(params, 1.0) == 2
+    assert (old.tolist(), new.tolist()) == ([9] * 4, near([0.5] * 4))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_random_views_of_one_buffer(device, seed):
     draw = random.Random(seed)

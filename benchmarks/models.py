@@ -52,10 +52,10 @@ class LanguageModel(nn.Module):
 
     width = 17
 
-    def __init__(self):
+    def __init__(self, depth):
         super().__init__()
         self.embed = nn.Linear(self.width, self.width, bias=False)
-        self.layers = nn.Sequential(*(Layer(self.width, 16) for _ in range(32)))
+        self.layers = nn.Sequential(*(Layer(self.width, 16) for _ in range(depth)))
         self.head = nn.Linear(self.width, self.width)
         self.head.weight = self.embed.weight
         for layer in self.layers:
@@ -113,8 +113,8 @@ class Workload:
 class Models:
     """Builds workloads on one device."""
 
-    def __init__(self, device, megabytes, tokens):
-        self.device, self.megabytes, self.tokens = device, megabytes, tokens
+    def __init__(self, device, megabytes, tokens, depth):
+        self.device, self.megabytes, self.tokens, self.depth = device, megabytes, tokens, depth
         self.world = dist.get_world_size()
 
     def mesh(self, **sizes):
@@ -123,7 +123,7 @@ class Models:
 
     def blocks(self):
         torch.manual_seed(0)
-        return nn.Sequential(*(Block() for _ in range(32))).to(self.device)
+        return nn.Sequential(*(Block() for _ in range(self.depth))).to(self.device)
 
     def plain(self):
         return Workload(self.blocks(), 16, 0, sharded=False)
@@ -149,7 +149,7 @@ class Models:
     def language_model(self):
         """Tensor parallelism splits its MLPs, and fully_shard the rest, over the same ranks."""
         torch.manual_seed(0)
-        model, mesh = LanguageModel().to(self.device), self.mesh(all=self.world)
+        model, mesh = LanguageModel(self.depth).to(self.device), self.mesh(all=self.world)
         split_mlps(model.layers, mesh)
         split = {param for layer in model.layers for param in layer.mlp.parameters()}
         for module in (*model.layers, model):
@@ -159,8 +159,8 @@ class Models:
     def padded_fsdp1(self):
         """The same model. A flat parameter cannot be frozen in part, so whole layers are."""
         torch.manual_seed(0)
-        model = LanguageModel().to(self.device).requires_grad_(True)
-        model.layers[:4].requires_grad_(False)
+        model = LanguageModel(self.depth).to(self.device).requires_grad_(True)
+        model.layers[::8].requires_grad_(False)
         for layer in model.layers:
             layer.norm1 = nn.Identity()  # which leaves each unit an odd number of elements
         return Workload(self._wrap(model), model.width, dist.get_rank())

@@ -206,6 +206,7 @@ def main():
     parser.add_argument("--megabytes", type=float, default=130, help="a rank, in the large cases")
     parser.add_argument("--seconds", type=float, default=20, help="for each case")
     parser.add_argument("--tokens", type=int, default=1024, help="a rank, in a large training step")
+    parser.add_argument("--layers", type=int, default=32, help="in the cases of tiny tensors")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(every):
@@ -242,7 +243,7 @@ def main():
             if leader and sys.stderr.isatty():
                 print(f"  {text}", end="\r", file=sys.stderr, flush=True)
 
-        case = every[name](Models(device, args.megabytes, args.tokens))
+        case = every[name](Models(device, args.megabytes, args.tokens, args.layers))
         results[name] = run_case(case, device, args.seconds, progress)
         for row in results[name]:
             say(formatted(row))

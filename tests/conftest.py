@@ -8,7 +8,34 @@ from .support.harness import GPUS, run_ranks  # noqa: E402
 torch.set_num_threads(1)  # a thread pool would not survive the harness's fork
 
 
+# What --quick leaves out, beside the tests that are marked as slow.
+SLOW_FILES = (
+    "tests/integrations",
+    "tests/api/test_compiled.py",
+    "tests/kernels/test_triton.py",
+    "tests/patch/test_command.py",
+    "tests/patch/test_scripts.py",
+    "tests/test_examples.py",
+    "tests/test_package.py",
+)
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_slow = collection_path in [config.rootpath / path for path in SLOW_FILES]
+    return True if is_slow and config.getoption("--quick") else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if not {"slow", "gpu"} & set(item.keywords)]
+
+
 def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out the frameworks, the compilers, the examples and other slow tests",
+    )
     parser.addoption(
         "--share-gpu",
         action="store_true",

@@ -260,6 +260,7 @@ def _run_block(device, setting, code, *args):
 
 
 @pytest.mark.parametrize(("setting", "code"), BLOCKS)
+@pytest.mark.slow
 def test_block(setting, code, tmp_path):
     assert setting, "put <!-- tested: SETTING --> on the line before each Python block"
     if setting in ("transformers", "lightning", "torchtitan", "accelerate", "fabric"):

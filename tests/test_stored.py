@@ -108,6 +108,7 @@ def _fit_with_stored_callback(device):
     assert callback.state_dict()["norm_count"] == 6
 
 
+@pytest.mark.slow
 def test_a_pickled_lightning_callback():
     pytest.importorskip("lightning")
     run_ranks(1, _fit_with_stored_callback)

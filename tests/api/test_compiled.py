@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # once, and not on every rank
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters

@@ -248,6 +248,7 @@ top must be an int of 0 or more, not -1.""",
     )
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps():
     model = nn.Linear(2, 2)
     clipper = GradClipper(model, ZClip(), track="layers")

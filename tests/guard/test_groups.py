@@ -15,7 +15,7 @@ from fsdp_clip import AdaGC, AutoClip, GradClipper, Sigmas, ZClip
 
 from ..rules.formulas import formula_of, scale_of
 from ..support.harness import run_ranks
-from ..support.layouts import WORLD_SIZE, build, world_size
+from ..support.layouts import build
 from ..support.models import Net, batch
 from ..support.oracle import assert_same_weights, error_of, near, true_norm, with_grad
 from ..support.simulation import KERNEL_PATHS, use_kernels
@@ -36,8 +36,8 @@ def twin_groups(job, label=group_of):
     return groups
 
 
-def _fixed_limits(device, name):
-    job = build(name, device).backward()
+def check_fixed_limits(job):
+    """test_layouts.py calls this on every layout."""
     clipper = GradClipper(job.model, LIMITS, clip_by=group_of, track="layers", **job.options)
     with Watch() as plain:
         fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)
@@ -64,11 +64,6 @@ def _fixed_limits(device, name):
     assert {k: v.item() for k, v in left.clip_().norms.items()} == near(expected)
 
 
-@pytest.mark.parametrize("name", [name for name, size in WORLD_SIZE.items() if size < 8])
-def test_on_every_layout(ranks, name):
-    ranks(world_size(name), _fixed_limits, name)
-
-
 def _adagc(device, name, path):
     if device.type == "cpu":
         use_kernels(path)
@@ -90,6 +85,7 @@ def _adagc(device, name, path):
 
 @pytest.mark.parametrize("path", KERNEL_PATHS)
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp1-full_shard"])
+@pytest.mark.slow
 def test_adagc_leaves_the_twins_weights_on_every_kernel_path(ranks, name, path):
     ranks(2, _adagc, name, path)
 
@@ -109,6 +105,7 @@ def _many_steps(device, name, path):
 
 
 @pytest.mark.parametrize("path", KERNEL_PATHS)
+@pytest.mark.slow
 def test_replicas_hold_the_same_bits_after_many_steps(ranks, path):
     found = ranks(4, _many_steps, "hsdp", path)
     assert found[:2] == found[2:] and found[0][1] == found[1][1]

@@ -104,6 +104,7 @@ def _on_each_rank_in_turn(device, name):
         *("fsdp1-full_shard", "fsdp1-shard_grad_op-orig", "fsdp1-hybrid_shard"),
     ],
 )
+@pytest.mark.slow
 def test_the_report_names_the_step_the_layer_and_the_replica(ranks, name):
     first, *others = ranks(
         2 if name == "replicate" else world_size(name), _on_each_rank_in_turn, name
@@ -150,6 +151,7 @@ def _with_everything(device, wrapper, extra):
 
 @pytest.mark.parametrize("extra", ["nothing", "checkpointing", "compiled", "scaler"])
 @pytest.mark.parametrize("wrapper", ["fully_shard", "fsdp1", "ddp"])
+@pytest.mark.slow
 def test_under_accumulation(ranks, wrapper, extra):
     ranks(2, _with_everything, wrapper, extra)
 
@@ -190,6 +192,7 @@ def _train(device, name, options):
 
 
 @pytest.mark.parametrize("name", ["hsdp", "fsdp2-tp", "fsdp1-full_shard", "ddp"])
+@pytest.mark.slow
 def test_the_weights_are_the_same_with_and_without_diagnostics(ranks, name, tmp_path):
     options = {"on_skip": id, "incident_log": tmp_path / "log", "blame": True}
     with_them = ranks(world_size(name), _train, name, options | {"track_weights": True})

@@ -208,6 +208,7 @@ def _matrix(_, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["none", "accelerate", "fabric", "lightning"])
+@pytest.mark.slow
 def test_the_weights_are_plain_torchs_with_every_wrapper(wrapper):
     if wrapper != "none":
         pytest.importorskip(wrapper.replace("fabric", "lightning"))

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import fsdp_clip
 
+from ..guard.test_groups import check_fixed_limits
 from ..support.harness import run_ranks
 from ..support.layouts import WORLD_SIZE, build, mesh_of, shard, split_layers, world_size
 from ..support.models import Job, Net, batch, twin_of
@@ -89,6 +90,8 @@ def _check_layout(device, name):
     assert warm.collectives == cold.collectives
     assert warm.dtensor_calls == 0
     assert warm.syncs == ("offload" in name and device.type != "cpu")
+    torch.nn.utils.clip_grad_norm_(job.twin.parameters(), 0.1)
+    check_fixed_limits(job)
     return cold.summary(), norm.item(), report
 
 

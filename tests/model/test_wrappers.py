@@ -97,6 +97,7 @@ def _combinations(device, seeds):
     return outcomes
 
 
+@pytest.mark.slow
 def test_random_combinations(ranks):
     outcomes, *others = ranks(4, _combinations, range(45), deadline=240)
     assert all(other == outcomes for other in others)

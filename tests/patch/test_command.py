@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from ..support.harness import run_command
+from ..support.scripts import fork_script
 
 CLIP = """
 import torch
@@ -25,6 +26,10 @@ atexit.register(lambda: print(hasattr(sys.modules["__main__"], "Own")))
 
 def ours(folder, *arguments, status=0):
     return run_command(sys.executable, "-m", "fsdp_clip", *arguments, cwd=folder, status=status)
+
+
+def forked(*arguments, status=0):
+    return fork_script(1, "-m", "fsdp_clip", *arguments, status=status)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +59,8 @@ def test_a_syntax_error_and_a_missing_module(tmp_path):
 
 def test_one_process_is_patched_or_audited(tmp_path):
     (tmp_path / "train.py").write_text(CLIP + "print(norm)")
-    assert ours(tmp_path, "train.py") == "tensor(5.)\n"
-    verdict, *_, norm = ours(tmp_path, "--audit", "train.py").splitlines()
+    assert forked(tmp_path / "train.py") == "tensor(5.)\n"
+    verdict, *_, norm = forked("--audit", tmp_path / "train.py").splitlines()
     assert verdict.startswith("fsdp_clip audit: ok") and norm == "tensor(5., dtype=torch.bfloat16)"
 
 
@@ -64,8 +69,8 @@ def test_it_says_when_it_saw_no_clip(tmp_path):
     assert ours(tmp_path, "train.py").startswith("fsdp_clip saw no clip")
 
 
-def test_help_and_wrong_arguments(tmp_path):
-    assert "torchrun --nproc-per-node 8 -m fsdp_clip" in ours(tmp_path, "--help")
-    assert "name the script" in ours(tmp_path, "--audit", status=2)
-    assert "--adit is no option of ours" in ours(tmp_path, "--adit", "train.py", status=2)
-    assert "there is no such file" in ours(tmp_path, "train.py", status=2)
+def test_help_and_wrong_arguments():
+    assert "torchrun --nproc-per-node 8 -m fsdp_clip" in forked("--help")
+    assert "name the script" in forked("--audit", status=2)
+    assert "--adit is no option of ours" in forked("--adit", "train.py", status=2)
+    assert "there is no such file" in forked("train.py", status=2)

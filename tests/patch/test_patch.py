@@ -107,11 +107,13 @@ def _part_through_accelerate(device):
     assert_scaled(rest, 1)
 
 
+@pytest.mark.slow
 def test_any_part_of_fsdp1s_parameters_through_accelerate():
     pytest.importorskip("accelerate")
     run_ranks(2, _part_through_accelerate)
 
 
+@pytest.mark.slow
 def test_accelerate_is_patched_once_something_else_imports_it():
     pytest.importorskip("accelerate")
     script = """
@@ -158,5 +160,6 @@ def _compiled(device):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch keeps the graph break")
+@pytest.mark.slow
 def test_a_patched_clip_still_compiles(ranks):
     ranks(2, _compiled)

@@ -1,4 +1,4 @@
-"""The command under real torchrun, on scripts that know nothing of us."""
+"""The command on scripts that know nothing of us. The first test has a real torchrun."""
 
 import json
 import re
@@ -8,17 +8,22 @@ from expecttest import assert_expected_inline
 
 from ..support.harness import ROOT, torchrun
 from ..support.oracle import near
+from ..support.scripts import fork_script
 
 PLAIN, PATCHED, AUDITED = (), ("-m", "fsdp_clip"), ("-m", "fsdp_clip", "--audit")
 
 
 class Run:
-    def __init__(self, through, *arguments, world=2, **options):
+    def __init__(self, through, *arguments, world=2, real=False, **options):
         script = "unaware_frameworks.py" if len(arguments) > 1 else "unaware.py"
-        options |= {"through": through, "CUDA_VISIBLE_DEVICES": ""}
-        self.output = torchrun(world, f"tests/patch/{script}", *arguments, **options)
+        command = f"tests/patch/{script}", *arguments
+        if real:
+            self.output = torchrun(world, *command, through=through, CUDA_VISIBLE_DEVICES="")
+        else:
+            self.output = fork_script(world, *through, *command, **options)
         found = map(json.loads, re.findall(r"^result (\{.*?\})", self.output, re.M))
         self.ranks = sorted(found, key=lambda result: result["rank"])
+        self.modules = [name for result in self.ranks for name in result.pop("modules")]
         self.reports = re.findall(r"fsdp_clip audit: .*(?:\n  .*)*", self.output)
         self.verdicts = [re.match(r"fsdp_clip audit: (\w+)", each)[1] for each in self.reports]
         assert len(self.ranks) == (0 if options.get("status") else world), self.output
@@ -31,10 +36,11 @@ class Run:
 
 
 def test_torchs_function_under_fsdp1_is_found_wrong_and_cured():
-    plain, audited, patched = (Run(through, "fsdp1") for through in (PLAIN, AUDITED, PATCHED))
+    plain = Run(PLAIN, "fsdp1")
+    audited, patched = (Run(through, "fsdp1", real=True) for through in (AUDITED, PATCHED))
     assert patched.is_right() and not plain.is_right() and not patched.reports
     assert audited.ranks == plain.ranks and audited.verdicts == ["wrong"] * 3
-    assert not any(result["modules"] for result in patched.ranks + audited.ranks)
+    assert not patched.modules + audited.modules
     assert f"The true norm is {plain.ranks[0]['true_norms'][0]:.6g}" in audited.reports[0]
     assert_expected_inline(
         audited.reports[0],
@@ -70,7 +76,8 @@ def test_a_pipeline_is_never_ok():
 
 
 @pytest.mark.parametrize("setup", ["rank-0", "rank-0-of-fsdp1"])
-def test_a_clip_on_rank_0_alone_does_not_hang(setup):
+def test_a_clip_on_rank_0_alone_does_not_hang(setup, monkeypatch):
+    monkeypatch.setattr("fsdp_clip._patch.roll_call.PATIENCE", 2.0)
     audited = Run(AUDITED, setup, deadline=90)
     assert set(audited.verdicts) == {"unsure"} and audited.ranks == Run(PLAIN, setup).ranks
 

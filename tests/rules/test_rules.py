@@ -84,6 +84,7 @@ def _follow(device, rule, seed, steps, folder):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
 def test_against_the_formula_through_a_resume_at_another_world_size(tmp_path, name):
     seen = set()
     for seed in range(3):
@@ -254,6 +255,7 @@ def _operators(_, rule):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
 @pytest.mark.parametrize("name", ["ZClip, restarting", "AutoClip", "AdaGC"])
+@pytest.mark.slow
 def test_on_an_accelerator_no_sync_and_no_operator_for_each_group(name):
     run_ranks(1, _operators, RULES[name], backend=None)
 
@@ -298,5 +300,6 @@ def _train_lora(device, options):
     ],
     ids=["AdaGC", "AutoClip", "ZClip", "Sigmas"],
 )
+@pytest.mark.slow
 def test_a_lora_model_learns_under_each_rule(options):
     run_ranks(2, _train_lora, options)

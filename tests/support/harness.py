@@ -1,6 +1,7 @@
 """Run a plain function on N real processes."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -19,6 +20,8 @@ import torch
 import torch.distributed as dist
 
 from . import old_torch
+
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each rank would start a pool of workers
 
 ROOT = Path(__file__).parents[2]
 GPUS = torch.cuda.device_count()
@@ -88,6 +91,7 @@ def _wait(processes, end, may_die):
 
 def _rank_main(rank, world, backend, timeout, folder, function, args):
     try:
+        gc.freeze()  # a collection would copy every page of the parent's heap
         torch.set_num_threads(1)
         torch.manual_seed(0)
         # Our warnings point at the calling test, and one that it does not expect fails it.

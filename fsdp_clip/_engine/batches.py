@@ -14,7 +14,7 @@ from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._kernels import kernel_for
 from .._kernels.batch import Batch, Form
@@ -49,7 +49,8 @@ class Batches:
                 slots = [slot for slot, t in zip(slots, own, strict=True) if t is not None]
                 own = [tensor for tensor in own if tensor is not None]
                 types.remove(NoneType)
-            if not (types == {Tensor} and self._add_alike(layout, own, slots, Tensor.data_ptr)):
+            is_plain = types and types <= {Tensor, nn.Parameter}
+            if not (is_plain and self._add_alike(layout, own, slots, Tensor.data_ptr)):
                 self._add_any(layout, own, slots)
         # Stretches lie apart if, with their ends sorted separately, each stops before the next.
         starts, stops = sorted(self._starts), sorted(self._stops)
@@ -87,9 +88,13 @@ class Batches:
             runs, run_slots = [], []
             ends = [*firsts[1:], len(tensors)]
             for first, end, start, stop in zip(firsts, ends, starts, stops, strict=True):
-                for view in _joined(tensors[first:end], start, stop - start):
-                    runs.append(view)
-                    run_slots.append(slots[first])
+                if start == stop:
+                    continue
+                run = tensors[first:end]
+                if len(run) > 1:
+                    run = _joined(run, start, stop - start)
+                runs += run
+                run_slots += [slots[first]] * len(run)
         if dtype.is_complex or len(set(map(Tensor.get_device, runs))) > 1:
             return False
         self._starts += starts
@@ -128,10 +133,6 @@ class Batches:
 def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:
     """As few tensors as can hold these `size` bytes: one for each storage."""
     head = neighbours[0]
-    if size == 0:
-        return []
-    if len(neighbours) == 1:
-        return neighbours
     # Making a view costs five times as much as finding that the whole buffer will do.
     base = base_of(head)
     fills_base = type(base) is Tensor and base.nbytes == size and base.data_ptr() == start
@@ -141,11 +142,10 @@ def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:
         return [head.as_strided((size // head.itemsize,), (1,))]
     # An allocator has put several storages side by side.
     runs = [list(run) for _, run in groupby(neighbours, Tensor.untyped_storage)]
-    return [view for run in runs for view in _joined(run, _address(run[0]), _bytes_in(run))]
-
-
-def _bytes_in(tensors: list[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    return [
+        run[0].as_strided((sum(map(Tensor.numel, run)),), (1,)) if len(run) > 1 else run[0]
+        for run in runs
+    ]
 
 
 def _address(tensor: Tensor) -> int:

@@ -63,7 +63,7 @@ class Plan:
             labels.check_ranks(self.layouts)
             slots = labels.slots_of(model, own, self.route.scope)
         slots += [OUTSIDER] * (len(pieces) - len(own))
-        if not by_parameter:
+        if not by_parameter and any(piece.span for piece in pieces):
             pieces, slots = _join_members(pieces, slots)
         self.pieces = pieces
         self.own_count = len(slots) - slots.count(OUTSIDER)

@@ -15,19 +15,20 @@ _OPERATIONS = ("sum", "avg", "max", "min")
 
 
 class Layouts:
-    """Reads each kind of spec once. Make one for one description: it goes by the meshes' ids."""
+    """Reads each kind of spec once. It holds the specs, so it must not outlive the call."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, Any], Layout] = {}
+        self._known: list[tuple[Any, Layout]] = []  # few, and faster to compare than to hash
 
     def of(self, spec: Any) -> Layout:
         """The layout of a tensor with this spec, which is None for a plain one."""
         if spec is None:
             return REPLICA
-        key = id(spec.mesh), tuple(spec.placements)
-        layout = self._known.get(key)
-        if layout is None:
-            layout = self._known[key] = _layout_of(spec)
+        for other, layout in self._known:
+            if spec.mesh is other.mesh and spec.placements == other.placements:
+                return layout
+        layout = _layout_of(spec)
+        self._known.append((spec, layout))
         return layout
 
 

@@ -24,30 +24,39 @@ _known: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def units_holding(wanted: set[int], source: nn.Module | None) -> list[nn.Module]:
     """The outermost units that hold the parameters with these ids."""
-    if source is not None:
-        _learn(source.modules())
-    if wanted - _held_by(_known):
-        _learn(gc.get_objects())
-    if wanted - _held_by(_known) and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+    units = [] if source is None else _units_among(source.modules())
+    _known.update(units)
+    if not wanted <= _held_by(units):
+        _search_heap(wanted)
+        units = list(_known)
+    inner = {module for unit in units for module in unit.modules() if module is not unit}
+    return [unit for unit in units if unit not in inner and wanted & _held_by(unit.modules())]
+
+
+def _search_heap(wanted: set[int]) -> None:
+    def are_found() -> bool:
+        roots = filter(fsdp1.may_be_root, _known)
+        return wanted <= _held_by(module for root in roots for module in root.modules())
+
+    if not are_found():
+        _known.update(_units_among(gc.get_objects()))
+    if not are_found() and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
         gc.unfreeze()  # the collector does not list frozen objects
-        _learn(gc.get_objects())
+        _known.update(_units_among(gc.get_objects()))
         warn_once(
-            "To find the FSDP1 unit of a bare list of parameters, fsdp_clip had to undo "
-            "gc.freeze(). Pass the FullyShardedDataParallel module itself, or call gc.freeze() "
-            "again after the first clip.",
+            "To find the FSDP1 unit of some parameters, fsdp_clip had to undo gc.freeze(). Pass "
+            "the FullyShardedDataParallel module itself, or call gc.freeze() again after the "
+            "first clip.",
             never_raise=True,
         )
-    inner = {module for unit in _known for module in unit.modules() if module is not unit}
-    outermost = [unit for unit in _known if unit not in inner]
-    return [unit for unit in outermost if wanted & _held_by(unit.modules())]
 
 
-def _learn(objects: Iterable[object]) -> None:
+def _units_among(objects: Iterable[Any]) -> list[nn.Module]:
     # By type, as `isinstance` would ask each object for its `__class__`, and wake up proxies.
     units = (each for each in objects if issubclass(type(each), FullyShardedDataParallel))
-    _known.update(filter(fsdp1.is_built, units))
+    return list(filter(fsdp1.is_built, units))
 
 
 def _held_by(modules: Iterable[nn.Module]) -> set[int]:
-    units = [module for module in modules if isinstance(module, FullyShardedDataParallel)]
-    return {id(param) for flat in fsdp1.flats_of(units) for param in fsdp1.stand_ins(flat)}
+    flats = fsdp1.flats_of(_units_among(modules))
+    return {id(param) for flat in flats for param in fsdp1.stand_ins(flat)}

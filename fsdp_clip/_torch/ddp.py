@@ -34,7 +34,9 @@ def group_of(unit: Any) -> ProcessGroup:
 
 def shard_behind(tensor: Tensor) -> Tensor | None:
     """The parameter from which DDP has built this DTensor for its forward, if it has."""
-    for node, _ in tensor.grad_fn.next_functions if tensor.grad_fn else ():
+    if tensor.grad_fn is None:
+        return None
+    for node, _ in tensor.grad_fn.next_functions:
         leaf = getattr(node, "variable", None)
         if type(leaf) is not type(tensor) and leaf is not None and spec_of(leaf) is not None:
             return leaf

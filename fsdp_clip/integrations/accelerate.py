@@ -144,7 +144,9 @@ class _Attachment:
         return holding if len(steps) > 1 else steps
 
     def _unscale(self, optimizers: list[Any]) -> None:
-        for optimizer in optimizers if self._accelerator.scaler is not None else ():
+        if self._accelerator.scaler is None:
+            return
+        for optimizer in optimizers:
             try:
                 self._accelerator.scaler.unscale_(optimizer.optimizer)
             except RuntimeError as error:

@@ -20,6 +20,7 @@ from fsdp_clip import (
 )
 
 from ..support.layouts import build, mesh_of, start, world_size, wrap
+from ..support.models import Block
 from ..support.oracle import (
     assert_clipped,
     assert_scaled,
@@ -152,6 +153,19 @@ def _whole_list(device, name, frozen_collector):
 )
 def test_the_whole_list_of_a_root_finds_its_units(ranks, name, frozen_collector):
     ranks(world_size(f"fsdp1-{name}"), _whole_list, f"fsdp1-{name}", frozen_collector)
+
+
+def _root_without_weights(device):
+    model = wrap(nn.Sequential(Block(), Block()).to(device), device)
+    model(torch.ones(6, device=device)).sum().backward()
+    for unit in model.module:
+        error_of(ValueError, clip_grad_norm_, unit.parameters(), 1.0)
+    norm = clip_grad_norm_(list(model.parameters()), math.inf)
+    assert norm.item() == near(model.clip_grad_norm_(math.inf).item())
+
+
+def test_knowing_the_inner_units_does_not_end_the_search_for_their_root(ranks):
+    ranks(2, _root_without_weights)
 
 
 def _subset_over_tensor_parallelism(device):

@@ -33,7 +33,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
 
 
 def norm_order(norm_type: Any) -> float:
-    order = number(norm_type, "norm_type")
+    order = norm_type if type(norm_type) is float else number(norm_type, "norm_type")
     if math.isnan(order):
         raise ValueError("norm_type is NaN. Pass an order such as 2.0 or math.inf.")
     return order
@@ -50,6 +50,8 @@ def scalar(tensor: Tensor, name: str) -> Tensor:
 
 def norm_limit(max_norm: float | Tensor) -> float | Tensor:
     """`max_norm`, checked wherever that costs no host sync."""
+    if type(max_norm) is float and max_norm >= 0:
+        return max_norm
     if not isinstance(max_norm, Tensor):
         return non_negative(max_norm, "max_norm")
     limit = scalar(max_norm, "max_norm")

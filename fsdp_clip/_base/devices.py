@@ -75,12 +75,12 @@ def kept(
     make: Callable[[], _T],
     store: dict[Hashable, Any] = _constants,
 ) -> _T:
-    """Tensors on `device` that later calls on the same stream reuse.
+    """Tensors on `device` that later calls reuse, on the same stream or FakeTensorMode.
 
     `store` forgets what it has used least recently. By default it is one that all threads share,
     for tensors that nobody writes to.
     """
-    key = key, device, _stream_of(device)
+    key = key, device, modes.fake_mode() or (device != CPU and _stream_of(device))
     value = store.pop(key, None)
     if value is None:
         with torch.inference_mode(False):
@@ -89,16 +89,13 @@ def kept(
             return value
         for old in list(store)[:-_MOST_KEPT]:
             store.pop(old, None)
+    elif device != CPU:
+        _outlive_capture(value, device)
     store[key] = value
-    _outlive_capture(value, device)
     return value
 
 
 def _stream_of(device: torch.device) -> Hashable:
-    """The current stream or, as its tensors are of no use outside it, the FakeTensorMode."""
-    fake = modes.fake_mode()
-    if fake is not None or device == CPU:
-        return fake
     module = getattr(torch, device.type, None)
     return module.current_stream(device) if module and hasattr(module, "current_stream") else None
 

@@ -124,7 +124,7 @@ class KeptPlan(NamedTuple):
     anchors: list[weakref.ref[Any]]
 
     def fits(self, key: object) -> bool:
-        return key == self.key and all(ref() is not None for ref in self.anchors)
+        return key == self.key and not [ref for ref in self.anchors if ref() is None]
 
 
 _kept_for_lists: deque[KeptPlan] = deque(maxlen=MOST_PLANS)  # they have no module to keep them on

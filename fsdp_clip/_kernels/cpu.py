@@ -50,7 +50,11 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
 def scale_(batch: Batch, scales: Tensor) -> None:
     """Reading a scale is free here, so a scale of 1 saves the write."""
     if scales.ndim == 0:
-        if scales.item() != 1:
+        if scales.item() == 1:
+            return
+        if scales.dtype is batch.dtype and batch.foreach and batch.form is Form.DENSE:
+            foreach_mul_(batch.tensors, scales)
+        else:
             foreach.scale_(batch, scales)
         return
     factors = list(map(scales.tolist().__getitem__, batch.slots))

@@ -120,9 +120,10 @@ class Model:
             own_marks = list(map(marks.marks_of, params))
         if fsdp1.FLATTENED in self._attributes:
             flattened = [fsdp1.FLATTENED in param.__dict__ for param in params]
-        # In a bare list it does not matter which parameter stands where, unless its FSDP1 unit has
-        # to be found. So a list of whichever parameters have a gradient needs no plan of its own.
-        has_places = self.trees or labelled or flattened
+        # Mostly it does not matter which parameter stands where. So a list of whichever parameters
+        # have a gradient needs no plan of its own.
+        has_repeats = self.trees and len(self._ids) > len(params)
+        has_places = has_repeats or labelled or flattened
         return Signature(
             self.own_count,
             self.as_values,

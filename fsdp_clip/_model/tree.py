@@ -12,8 +12,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
-from operator import getitem, is_
-from types import NoneType
+from operator import is_
 from typing import Any
 
 import torch
@@ -62,13 +61,13 @@ class Tree:
         modules = [root, *self._inner]
         tables = self._tables_of(modules)
         try:
-            values = list(map(getitem, map(tables.__getitem__, self._places), self._names))
+            values = [tables[at][name] for at, name in zip(self._places, self._names, strict=True)]
         except KeyError:
             return None
         parameters = values[len(self._others) :]
         fits = (
             all(map(is_, values, self._others))
-            and NoneType not in set(map(type, parameters))
+            and not [param for param in parameters if param is None]
             and list(map(len, tables)) == self._sizes
             and list(map(type, modules)) == self._types
             and self._root() is root  # and not a shallow copy of it

@@ -10,9 +10,11 @@ import torch.distributed as dist
 
 from .classes import DeviceMesh, ProcessGroup
 
+_IS_AVAILABLE = dist.is_available()
+
 
 def is_started() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _IS_AVAILABLE and dist.is_initialized()
 
 
 def registered_groups() -> dict[ProcessGroup, Any]:
@@ -27,10 +29,10 @@ def was_registered(group: ProcessGroup) -> bool:
 
 def epoch() -> Hashable:
     """A value that changes whenever a group is created or destroyed."""
-    world = dist.distributed_c10d._world if dist.is_available() else None
-    if world is None or (default := world.default_pg) is None:
+    c10d = dist.distributed_c10d if _IS_AVAILABLE else None
+    if c10d is None or (default := c10d._world.default_pg) is None:
         return None
-    return weakref.ref(default), world.group_count, len(world.pg_map)
+    return weakref.ref(default), c10d._world.group_count, len(c10d._world.pg_map)
 
 
 def related_meshes(mesh: DeviceMesh) -> list[DeviceMesh]:

@@ -13,6 +13,8 @@ BARS = [
     ("tiny-clipper", "torch", "the same, through GradClipper"),
     ("tiny-adagc", "torch", "the same, with AdaGC's threshold for each"),
     ("tiny-fsdp1", "FSDP1's method", "the same under FSDP1, against its method"),
+    ("plain-module", "torch", "the same without sharding"),
+    ("real", "torch", "bf16, tied, frozen, uneven and tensor-parallel"),
     ("large", "torch", "large shards, not clipping"),
     ("large-clips", "torch", "large shards, clipping"),
     ("large-inf", "torch", "large shards, order inf"),
@@ -22,7 +24,7 @@ BARS = [
 
 def main(source, target):
     results = json.loads(Path(source).read_text())
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for case, peer, label in reversed(BARS):
         row = next(row for row in results["cases"][case] if row["contender"] == peer)

@@ -148,6 +148,10 @@ def run_case(case, device, seconds, progress):
     trials = [Trial(each, case, device) for each in case.contenders]
     if not case.whole_step:
         trials.append(Trial(floor_for(case, device), case, device))
+    for trial in trials:  # Python specialises code only after several calls
+        trial.backward()
+        for _ in range(10):
+            trial.call()
     for _ in range(2):  # to warm up
         start = time.perf_counter()
         for trial in trials:

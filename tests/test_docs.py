@@ -19,6 +19,7 @@ from .support.harness import ROOT, run_ranks
 from .support.layouts import build, mesh_of, shard, start, wrap
 from .support.models import Net, batch
 from .support.oracle import assert_clipped, assert_same_weights, error_of, near, snapshot
+from .support.scripts import fork_script
 from .support.training import bits, poison
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -263,6 +264,12 @@ def _run_block(device, setting, code, *args):
 @pytest.mark.slow
 def test_block(setting, code, tmp_path):
     assert setting, "put <!-- tested: SETTING --> on the line before each Python block"
+    if setting == "script":
+        (tmp_path / "train.py").write_text(code)
+        lines = re.findall(r"^step \d+ norm (.*)", fork_script(2, tmp_path / "train.py"), re.M)
+        assert len(lines) == 40 and len(set(lines)) == 20  # both ranks print the same norms
+        assert max(map(float, lines)) > 2 * min(map(float, lines)) > 2
+        return
     if setting in ("transformers", "lightning", "torchtitan", "accelerate", "fabric"):
         pytest.importorskip(setting.replace("fabric", "lightning"))
     if torch.__version__ < {"compiled": "2.13", "muon": "2.9"}.get(setting, "2"):
@@ -322,6 +329,12 @@ def test_the_errors_page_quotes_real_messages():
     quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
     assert len(quotes) > 25
     assert [quote for quote in quotes if not any(quote in text for text in source)] == []
+
+
+def test_the_reading_order_names_real_files():
+    listed = re.findall(r"`(_\w+/[\w/]+\.py)`", PAGES[ROOT / "docs/contributing.md"])
+    assert len(listed) > 12
+    assert [path for path in listed if not (ROOT / "fsdp_clip" / path).exists()] == []
 
 
 def test_links_lead_somewhere():

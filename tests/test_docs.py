@@ -337,10 +337,15 @@ def test_the_reading_order_names_real_files():
     assert [path for path in listed if not (ROOT / "fsdp_clip" / path).exists()] == []
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.lower(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
             target = (path.parent / target).resolve() if target else path
             assert target.exists(), f"{path.name}: {target}"
-            heading = f"# {anchor.replace('-', ' ')}\n"
-            assert not anchor or heading in PAGES[target].lower().replace("`", ""), heading
+            assert not anchor or anchor in anchors_of(PAGES[target]), f"{path.name}: #{anchor}"

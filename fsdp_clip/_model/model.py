@@ -42,8 +42,10 @@ def placements_of(specs: list[Any]) -> object:
     if not present:
         return None
     usual = present[0].mesh
-    others = [(at, id(spec.mesh)) for at, spec in enumerate(present) if spec.mesh is not usual]
-    return id(usual), others, [spec and spec.placements for spec in specs]
+    meshes = None
+    if [spec for spec in present if spec.mesh is not usual]:
+        meshes = [id(spec.mesh) for spec in present]
+    return id(usual), meshes, [spec and spec.placements for spec in specs]
 
 
 class Model:
@@ -74,14 +76,15 @@ class Model:
         self.replaced: dict[int, Tensor] = {}
         params = self._read_modules(checked) if selection.roots else selection.tensors
 
-        self._ids = list(map(id, params))
-        if not as_values and len(set(self._ids)) < len(params):
-            params = list(dict(zip(self._ids, params, strict=True)).values())
+        self._with_repeats = params
+        if not as_values and len(set(map(id, params))) < len(params):
+            params = list({id(param): param for param in params}.values())
         self.own_count = len(params)
         if outsiders:
-            known = set(self._ids)
+            known = set(map(id, params))
             others = {id(param): param for param in outsiders if id(param) not in known}
-            params, self._ids = [*params, *others.values()], [*self._ids, *others]
+            params = [*params, *others.values()]
+            self._with_repeats = [*self._with_repeats, *others.values()]
         self.parameters: list[Tensor] = params
 
         self.specs = dtensor.specs_of(params)
@@ -122,14 +125,14 @@ class Model:
             flattened = [fsdp1.FLATTENED in param.__dict__ for param in params]
         # Mostly it does not matter which parameter stands where. So a list of whichever parameters
         # have a gradient needs no plan of its own.
-        has_repeats = self.trees and len(self._ids) > len(params)
+        has_repeats = self.trees and len(self._with_repeats) > len(params)
         has_places = has_repeats or labelled or flattened
         return Signature(
             self.own_count,
             self.as_values,
             [tree.serial for tree in self.trees],
             None if source is None else weakref.ref(source),
-            self._ids if has_places else None,
+            list(map(id, self._with_repeats)) if has_places else None,
             placements_of(self.specs),
             own_marks,
             flattened,

@@ -29,11 +29,15 @@ def parameters_of(module: nn.Module) -> Table:
 
 
 def tables_of(modules: list[nn.Module]) -> list[Table]:
-    """The modules' own tables: those of their children, and then those of their parameters."""
-    attributes = [module.__dict__ for module in modules]  # faster than two dots on a module
-    return [own["_modules"] for own in attributes] + [own["_parameters"] for own in attributes]
+    """The modules' own tables: for each, that of its children and that of its parameters."""
+    tables = []
+    for module in modules:
+        attributes = module.__dict__  # faster than two dots on a module
+        tables.append(attributes["_modules"])
+        tables.append(attributes["_parameters"])
+    return tables
 
 
 def scripted_tables_of(modules: list[nn.Module]) -> list[Table]:
     """The same for TorchScript, whose tables are no dicts."""
-    return [*map(children_of, modules), *map(parameters_of, modules)]
+    return [read(module) for module in modules for read in (children_of, parameters_of)]

@@ -33,7 +33,7 @@ def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def flattened(tensors: list[Tensor]) -> Tensor:
     """All their elements in one 1-D tensor, in any order. Flattening each would cost more."""
-    if all(tensor.dim() == 1 for tensor in tensors):
+    if tensors[0].dim() == 1 and set(map(Tensor.dim, tensors)) == {1}:
         return torch.cat(tensors)
     by_shape: dict[torch.Size, list[Tensor]] = {}
     for tensor in tensors:

@@ -291,6 +291,24 @@ def test_while_the_modules_show_unsharded_parameters(ranks):
     )
 
 
+def _built_while_summoned(device):
+    job = build("fsdp1-full_shard", device)
+    clip_grad_norm_(job.backward().model, math.inf)
+    with FSDP.summon_full_params(job.model):  # the flat parameters have left their tables
+        clipper = GradClipper(job.model, math.inf, track=lambda name: name.partition(".")[0])
+        assert "SUMMON_FULL_PARAMS" in error_of(RuntimeError, clipper.clip_)
+    job.backward(1)
+    result = clipper.clip_()
+    assert result.total_norm.item() == near(job.true_norm())
+    assert result.norms["head"].item() == near(
+        true_norm([p.grad for p in job.twin.head.parameters()])
+    )
+
+
+def test_a_clipper_that_was_built_inside_summon_full_params(ranks):
+    ranks(2, _built_while_summoned)
+
+
 def _low_precision(device, orig):
     job = start(device)
     policy = MixedPrecision(torch.bfloat16, torch.bfloat16, keep_low_precision_grads=True)

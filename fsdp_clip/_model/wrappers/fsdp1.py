@@ -24,6 +24,8 @@ class FSDP1(Wrapper):
         super().__init__([unit for unit in units if fsdp1.flats_of([unit])])
         self._flats = fsdp1.flats_of(units)  # each lasts as long as its unit
         self._have_originals = any(map(fsdp1.originals_of, self._flats))
+        # Only `summon_full_params` takes one out of its table, and the tree is then made anew.
+        self._unlisted_flats = fsdp1.flats_of([u for u in self.units if not _lists_its_flat(u)])
 
     def check_reduced(self) -> None:
         check_reduced(self.units, self._flats)
@@ -31,7 +33,7 @@ class FSDP1(Wrapper):
     def unlisted_parameters(self) -> list[Tensor]:
         """The optimizer sees the originals' gradients, which may since have left the flat one."""
         if not self._have_originals:
-            return self._flats
+            return self._unlisted_flats
         return [param for flat in self._flats for param in fsdp1.originals_of(flat) or [flat]]
 
     def claim(
@@ -81,6 +83,10 @@ def check_reduced(units: list[Any], flats: list[Tensor]) -> None:
             f"FSDP is in the state {min(states)}, where its gradients are not the "
             "reduced shards. Clip after backward has returned, outside summon_full_params."
         )
+
+
+def _lists_its_flat(unit: Any) -> bool:
+    return any(map(fsdp1.is_flat, unit.module.parameters(recurse=False)))
 
 
 def _unit_layout(unit: Any) -> Layout:

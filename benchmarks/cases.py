@@ -74,7 +74,7 @@ def with_triton(contender):
         return norm
 
     os.environ["FSDP_CLIP_KERNELS"] = "foreach"
-    return [Contender("the same, in Triton", clip, contender.workload, contender.order)]
+    return [Contender("ours, in Triton", clip, contender.workload, contender.order)]
 
 
 def adagc_rule(clips):

@@ -301,7 +301,7 @@ def _built_while_summoned(device):
     result = clipper.clip_()
     assert result.total_norm.item() == near(job.true_norm())
     assert result.norms["head"].item() == near(
-        true_norm([p.grad for p in job.twin.head.parameters()])
+        true_norm([p.grad for p in job.twins[0].head.parameters()])
     )
 
 

@@ -18,6 +18,8 @@ class _ValueReads(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         caller = inspect.currentframe().f_back
         reads = func.__name__ in ("item", "tolist", "__bool__", "__int__", "__float__")
+        # A mesh's ranks, the only int32 values that are read, lie on the CPU in a GPU job too.
+        reads = reads and args[0].dtype != torch.int32
         if reads and caller.f_globals["__name__"].startswith("fsdp_clip."):
             self.places.append((caller.f_code.co_filename, caller.f_lineno))
         return func(*args, **(kwargs or {}))

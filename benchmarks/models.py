@@ -172,4 +172,5 @@ class Models:
 
     def scales(self, units, tensors, elements, dtype=None):
         layers = [Scales(tensors, elements, dtype) for _ in range(units)]
-        return self.fsdp2(nn.Sequential(*layers).to(self.device))
+        # The loss takes several float32 copies of the whole model for each token.
+        return self.fsdp2(nn.Sequential(*layers).to(self.device), tokens=1)

@@ -33,9 +33,8 @@ def main(source, target):
         axes.annotate(f"  {ratio:.1f}x", (high, label), va="center")
     axes.axvline(1, color="0.3", linewidth=0.8)
     axes.margins(x=0.1)
-    axes.set(
-        xlabel="times as fast as torch, in CPU time (median and quartiles)", title=results["setup"]
-    )
+    axes.set_xlabel("times as fast as torch, in CPU time (median and quartiles)")
+    figure.suptitle(results["setup"], fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, dpi=110)
 

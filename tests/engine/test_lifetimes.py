@@ -181,8 +181,11 @@ def test_the_kept_plans_are_bounded(form):
                 clip_grad_norm_(module, 1.0)
 
     def held_by_us():
+        """Not the names that torch's operators leave in the interpreter's attribute cache."""
+        gc.collect()  # which empties the interpreter's lists of free objects
         traces = tracemalloc.take_snapshot().statistics("filename")
-        return sum(each.size for each in traces if "fsdp_clip" in each.traceback[0].filename)
+        sizes = {each.traceback[0].filename: each.size for each in traces}
+        return sum(n for name, n in sizes.items() if "fsdp_clip" in name and "_kernels" not in name)
 
     kept, old = nn.ParameterDict(), []
     tracemalloc.start()

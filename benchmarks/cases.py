@@ -317,5 +317,7 @@ SPEED = {
     "many-module": functools.partial(many, as_module=True),
     "bf16-shard": one_shard,
 }
+if torch.__version__ < "2.7":  # its fully_shard cannot leave parameters alone
+    del SPEED["real"]
 # These need a multiple of four ranks.
 LAYOUTS = {"tp": with_tp, "experts": with_experts, "pipeline": functools.partial(with_tp, stages=2)}

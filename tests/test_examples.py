@@ -97,7 +97,9 @@ def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
 
 def test_the_benchmark_reports_each_contender(tmp_path):
     options = "--seconds", 0, "--megabytes", 1, "--backend", "gloo", "--json", tmp_path / "out.json"
-    names = "tiny-list", "large-clips", "tiny-adagc", "real", "plain-module", "real-fsdp1"
+    names = ["tiny-list", "large-clips", "tiny-adagc", "plain-module", "real-fsdp1"]
+    if torch.__version__ >= "2.7":
+        names.append("real")
     fork_script(
         2, "benchmarks/run.py", *names, "large-blame", "--layers", 2, "--tokens", 4, *options
     )

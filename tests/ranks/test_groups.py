@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -73,6 +74,8 @@ def _outside_the_registry(_):
     assert clip_grad_norm_(model, math.inf, 1) == 6
     assert GradClipper(model, 1.0, 1, track="parameters").clip_().norms["0"] == 6
     assert fsdp_clip.validate(model).ok
+    # torch 2.6 holds the GIL while it joins the group's threads, which need it to drop a tensor.
+    time.sleep(0.1)
 
 
 def test_a_live_group_outside_torchs_registry():

@@ -257,6 +257,7 @@ def main():
         args.json.write_text(json.dumps({"setup": setup, "cases": results}, indent=1) + "\n")
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
 
 
 if __name__ == "__main__":

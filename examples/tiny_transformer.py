@@ -1,6 +1,7 @@
 """What the examples share: a small byte-level transformer, some text, and a process group."""
 
 import os
+import time
 from pydoc_data.topics import topics
 
 import torch
@@ -30,6 +31,7 @@ def start():
 def finish():
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
 
 
 def say(text):

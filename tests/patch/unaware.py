@@ -7,6 +7,7 @@ weights have ended from that run's.
 import hashlib
 import json
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -70,6 +71,7 @@ def report(model, norms, replicas):
     sys.stdout.flush()
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
 
 
 def main(setup):

@@ -1,6 +1,6 @@
 """Gradient clipping for sharded PyTorch training: FSDP1, fully_shard and DTensor."""
 
-from . import _old_pickles  # noqa: F401
+from . import _old_pickles, _pickles  # noqa: F401
 from ._api.functions import (
     clip_grad_norm_,
     clip_grad_value_,
@@ -19,6 +19,8 @@ from ._rules.autoclip import AutoClip
 from ._rules.rule import Rule
 from ._rules.sigmas import Sigmas
 from ._rules.zclip import ZClip
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AdaGC",
@@ -41,6 +43,10 @@ __all__ = [
     "validate",
 ]
 
-# Pickles then name the public path, which does not move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+
+def _blank(name: str) -> object:
+    """An empty object of a public class. Pickles call this, so it must keep its name and place."""
+    return object.__new__(_pickles.CLASSES[name])
+
+
+_pickles.register(_blank)

@@ -1,8 +1,15 @@
 """What `import fsdp_clip` needs. scripts/check-package tests the built package."""
 
+import inspect
+import re
 import sys
+import typing
 
-from .support.harness import run_command
+import pytest
+
+import fsdp_clip
+
+from .support.harness import ROOT, run_command
 
 _USE = """
 import fsdp_clip
@@ -39,3 +46,16 @@ assert not torch.distributed.is_available() and not hasattr(torch.distributed, "
 print("done")
 """
     assert run_command(sys.executable, "-c", script).splitlines()[-1] == "done"
+
+
+def test_the_version_is_the_packages():
+    assert f'\nversion = "{fsdp_clip.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("name", fsdp_clip.__all__)
+def test_tools_can_read_the_source_and_the_annotations(name):
+    public = getattr(fsdp_clip, name)
+    assert re.search(rf"^(class|def) {name}\b", inspect.getsource(public), re.M)
+    methods = inspect.getmembers(public, inspect.isfunction) if inspect.isclass(public) else []
+    for each in (public, *(method for _, method in methods)):
+        assert set(getattr(each, "__annotations__", ())) <= set(typing.get_type_hints(each))

@@ -197,3 +197,21 @@ def _copied_with_its_marks(device):
 
 def test_a_deep_copy_keeps_the_marks_and_shares_the_groups():
     run_ranks(2, _copied_with_its_marks)
+
+
+def test_torch_loads_old_and_new_values_with_weights_only(tmp_path):
+    with torch.serialization.safe_globals([ZClip, Sigmas, fsdp_clip.ValidationReport]):
+        old = torch.load(FOLDER.with_name("release_2") / "values.pt", weights_only=True)
+        torch.save(old, tmp_path / "again")
+        assert torch.load(tmp_path / "again", weights_only=True) == old
+    assert old[:2] == [ZClip(2.0), Sigmas(5.0, floor=0.0)] and str(old[2]).startswith("ok: norm")
+
+
+def test_a_class_or_function_that_was_pickled_by_its_name():
+    """These name the file that defines them, so a move needs an alias in _old_pickles.py."""
+    homes = {getattr(fsdp_clip, name).__module__ for name in fsdp_clip.__all__}
+    assert {home.removeprefix("fsdp_clip.") for home in homes} == {
+        *("_api.functions", "_api.marks", "_patch.patch", "_guard.clipper", "_guard.result"),
+        *("_diagnose.explain", "_diagnose.incidents", "_diagnose.validate", "_rules.rule"),
+        *("_rules.adagc", "_rules.autoclip", "_rules.sigmas", "_rules.zclip"),
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -17,6 +18,13 @@ def number(value: Any, name: str) -> float:
         return float(value)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a number, not {value!r}.") from None
+
+
+def operand(value: Any, name: str) -> float:
+    """For a rule's option, which goes into tensor arithmetic as it is. There text would fail."""
+    if not isinstance(value, (numbers.Real, Tensor)):
+        raise TypeError(f"{name} must be a number, not {value!r}. Convert it with float().")
+    return number(value, name)
 
 
 def non_negative(value: Any, name: str) -> float:

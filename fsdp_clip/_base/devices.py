@@ -15,9 +15,11 @@ _T = TypeVar("_T")
 
 CPU = torch.device("cpu")
 _MOST_KEPT = 64
+_SPARE_BYTES = 2**20
 
 _constants: dict[Hashable, Any] = {}
 _captured: dict[int, object] = {}
+_spare: Tensor | None = None
 
 
 def is_host(device: torch.device) -> bool:
@@ -64,9 +66,30 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
     """A list of numbers as a tensor on `device`, without a host sync."""
     source = torch.tensor(values, dtype=dtype, device=CPU)
     if _is_real_cuda(device):
-        source = source.pin_memory()
-        _outlive_capture(source, device)
+        source = _pinned(source, device)
     return move(source, device)
+
+
+def _pinned(source: Tensor, device: torch.device) -> Tensor:
+    """Before torch 2.11 nothing can be pinned while a CUDA graph is captured.
+
+    So the warm-up sets pinned memory aside, and a capture keeps a part of that for good.
+    """
+    global _spare
+    size = -(-source.nbytes // 8) * 8  # keeps the next part aligned
+    if not torch.cuda.is_current_stream_capturing():
+        if _spare is None or len(_spare) < _SPARE_BYTES // 2 + size:
+            with torch.inference_mode(False):
+                block = torch.empty(_SPARE_BYTES + size, dtype=torch.uint8, device=CPU)
+                _spare = block.pin_memory()
+        return source.pin_memory()
+    if _spare is not None and len(_spare) >= size:
+        part, _spare = _spare[: source.nbytes], _spare[size:]
+        pinned = part.view(source.dtype).view(source.shape).copy_(source)
+    else:
+        pinned = source.pin_memory()
+    _outlive_capture(pinned, device)
+    return pinned
 
 
 def kept(

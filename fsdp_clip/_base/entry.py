@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from .._torch import modes
+from .._torch import absent, modes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -19,10 +19,15 @@ def entry_point(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(False), modes.no_autocast():
-            if not modes.profiler_is_on():
-                return function(*args, **kwargs)
-            with torch.profiler.record_function(name):
-                return function(*args, **kwargs)
+        try:
+            with torch.set_grad_enabled(False), modes.no_autocast():
+                if not modes.profiler_is_on():
+                    return function(*args, **kwargs)
+                with torch.profiler.record_function(name):
+                    return function(*args, **kwargs)
+        except AttributeError as error:
+            if clear := absent.explained(error):
+                raise clear from error
+            raise
 
     return modes.never_compiled(cast(_F, call))

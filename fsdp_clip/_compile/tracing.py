@@ -22,7 +22,7 @@ from .._model.model import Model
 from .._model.selection import Selection
 from .._ranks.layout import Scope
 from .._torch import compiler, dtensor
-from .._torch.classes import DTensor, FullyShardedDataParallel
+from .._torch.classes import DTensor, FullyShardedDataParallel, ProcessGroup
 from .operators import TURN, Recipe, register
 
 
@@ -68,7 +68,9 @@ def trace(
     # Tensors that the graph itself computes must not be handed over: that would compute them.
     real = [] if as_values else params
     counts = len(roots), len(described), len(items) - len(roots)
-    guards = marks.version(), *compiler.groups_in_trace()
+    # The compiler guards a group only by its type, unless the trace has read its identity.
+    identities = tuple(id(group) for group in groups or () if isinstance(group, ProcessGroup))
+    guards = marks.version(), identities, *compiler.groups_in_trace()
     if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on this function
         return None
     handle = _prepare(
@@ -112,7 +114,7 @@ def _as_tensor(value: Any) -> Tensor:
 def _prepare(options: tuple[Any, ...], *arguments: Any) -> str:
     """The handle of the call's recipe, or "" for a call that has to be made eagerly."""
     try:
-        recipe = _recipe(*options, *map(compiler.real_object, arguments[3:]))
+        recipe = _recipe(*options, *map(compiler.real_object, arguments[4:]))
     except (TypeError, ValueError, RuntimeError):  # the eager call raises it again, unwrapped
         return ""
     return "" if recipe is None else register(recipe)

@@ -140,12 +140,14 @@ def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:
         return [base]
     if head.untyped_storage() is neighbours[-1].untyped_storage():
         return [head.as_strided((size // head.itemsize,), (1,))]
-    # An allocator has put several storages side by side.
-    runs = [list(run) for _, run in groupby(neighbours, Tensor.untyped_storage)]
-    return [
-        run[0].as_strided((sum(map(Tensor.numel, run)),), (1,)) if len(run) > 1 else run[0]
-        for run in runs
-    ]
+    # An allocator has put several storages side by side. Each must come out as it would alone, or
+    # equal gradients would be added up in another order, and replicas would drift apart.
+    joined = []
+    for _, group in groupby(neighbours, Tensor.untyped_storage):
+        run = list(group)
+        size = sum(tensor.nbytes for tensor in run)
+        joined += _joined(run, run[0].data_ptr(), size) if len(run) > 1 else run
+    return joined
 
 
 def _address(tensor: Tensor) -> int:

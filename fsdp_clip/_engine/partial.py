@@ -53,7 +53,7 @@ def completed(terms: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:
         home = values[indices[0]].device
         flat = torch.cat([devices.move(values[index], home).flatten() for index in indices])
         _, layout = terms[indices[0]]
-        device = collectives.device_for(axis, home, layout.device_type)
+        device = collectives.device_for(axis, home, layout.device_type, layout.device_index)
         whole = collectives.reduce_terms(flat, (axis, device), operation)
         parts = whole.split([values[index].numel() for index in indices])
         for index, part in zip(indices, parts, strict=True):

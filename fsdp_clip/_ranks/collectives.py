@@ -20,23 +20,40 @@ _SAME_BITS = {torch.float64: torch.int64, torch.float32: torch.int32}
 Hop = tuple[Axis, torch.device]  # a group, and the device on which it carries tensors
 
 
-def device_for(axis: Axis, home: torch.device, known_type: str | None) -> torch.device:
+def device_for(
+    axis: Axis, home: torch.device, known_type: str | None, index: int | None
+) -> torch.device:
     """Where a tensor from `home` has to be for the group of `axis` to carry it.
 
     A group such as "cpu:gloo,cuda:nccl" picks its backend by the tensor. There the choice cannot
     rest on `home`, or two ranks would wait for each other in different backends. It rests on
-    `known_type`, which all ranks know alike, and else falls on the accelerator.
+    `known_type`, which all ranks know alike, and else falls on the accelerator. `index` is as for
+    `own_device`.
     """
     backends = dict(axis.backends)
     if len(set(backends.values())) > 1:
         usable = [kind for kind in backends if kind != "cpu" and devices.is_available(kind)]
         agreed = known_type if known_type in backends else next(iter(usable), "cpu")
-        return home if home.type == agreed else devices.current(agreed or "cpu")
+        return home if home.type == agreed else own_device(axis, agreed or "cpu", index)
     if home.type in backends or not backends:
         return home
     if home == CPU:  # offloaded gradients, on a group that is nccl only
-        return devices.current(next(iter(backends)))
+        return own_device(axis, next(iter(backends)), index)
     return CPU if backends.get("cpu") == "gloo" else home
+
+
+def own_device(axis: Axis | None, device_type: str, index: int | None) -> torch.device:
+    """This rank's device of that type. `index` is the one that the model's wrapper was given.
+
+    Neither `init_process_group(device_id=...)` nor a wrapper makes its device the current one.
+    """
+    group = axis.ref() if axis and axis.ref else None
+    bound = group.bound_device_id if group else None
+    if device_type == "cpu":
+        return CPU
+    if bound is not None and bound.type == device_type:
+        return bound
+    return devices.current(device_type) if index is None else torch.device(device_type, index)
 
 
 def bits_of(powers: Tensor) -> Tensor:

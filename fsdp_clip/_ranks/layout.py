@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
+
 from .._torch.classes import DeviceMesh
 from .axis import Axis, Group, axis_from_argument
 
@@ -19,6 +21,7 @@ class Layout(NamedTuple):
     related: tuple[Axis, ...] = ()  # the other groups of that mesh's family
     elsewhere: bool = False  # it is on a mesh without this rank
     device_type: str | None = None  # on which its mesh or wrapper communicates
+    device_index: int | None = None  # if its wrapper was told of one
 
     @property
     def shards(self) -> int:
@@ -28,6 +31,9 @@ class Layout(NamedTuple):
     def axes(self) -> tuple[Axis, ...]:
         """All the axes along which it lies within one stage."""
         return (*self.split, *(axis for axis, _ in self.partial), *self.copied)
+
+    def on(self, device: torch.device) -> Layout:
+        return self._replace(device_type=device.type, device_index=device.index)
 
     def gathered(self) -> Layout:
         """The layout of the whole tensor, of which each of the same ranks holds a copy."""

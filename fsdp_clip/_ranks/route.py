@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import torch
 
-from .._base import devices
 from .._base.devices import CPU
 from .._torch import groups
 from . import collectives
@@ -47,6 +46,7 @@ class Route(NamedTuple):
     everyone: Chain  # groups over which, in turn, a value reaches all known to hold the model
     sharded: bool
     device_type: str | None  # on which this stage communicates, if its layouts tell
+    device_index: int | None
 
     @property
     def is_local(self) -> bool:
@@ -57,13 +57,15 @@ class Route(NamedTuple):
         scope = self.scope
         spans_stages = scope.pipelined and axis in (scope.stages, scope.whole)
         known = scope.device_type if spans_stages else self.device_type or scope.device_type
-        return collectives.device_for(axis, CPU if home.type == "meta" else home, known)
+        home = CPU if home.type == "meta" else home
+        return collectives.device_for(axis, home, known, self.device_index)
 
     def idle_device(self) -> torch.device:
         """The device of a rank that has no tensor to tell it by."""
+        axis = next(iter(self.everyone), None)
         if device_type := self.scope.device_type or self.device_type:
-            return devices.current(device_type)
-        return self.device_for(self.everyone[0], CPU) if self.everyone else CPU
+            return collectives.own_device(axis, device_type, self.device_index)
+        return self.device_for(axis, CPU) if axis else CPU
 
     def hops(self, home: torch.device, axes: Chain) -> list[collectives.Hop]:
         """`axes`, with a device for each."""
@@ -108,6 +110,7 @@ def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
         everyone=(whole,) if whole else (*stage, *filter(None, [stages])),
         sharded=depth > 1 or any(each.split or each.partial for each in layouts),
         device_type=max(device_types, key=lambda kind: kind != "cpu", default=None),
+        device_index=next((e.device_index for e in layouts if e.device_index is not None), None),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._base.arguments import number, whole_number
+from .._base.arguments import operand, whole_number
 from .rule import Rule, RuleState, unless_zero, zeros
 
 
@@ -37,12 +37,12 @@ class AdaGC(Rule):
     _only_clips = True
 
     def __post_init__(self) -> None:
-        if not 0 < number(self.ratio, "ratio") < math.inf:
+        if not 0 < operand(self.ratio, "ratio") < math.inf:
             raise ValueError(f"ratio must be finite and above 0, not {self.ratio}.")
-        if not 0 <= number(self.beta, "beta") <= 1:
+        if not 0 <= operand(self.beta, "beta") <= 1:
             raise ValueError(f"beta must be between 0 and 1, not {self.beta}.")
         whole_number(self.warmup_steps, "warmup_steps", 0)
-        if not number(self.warmup_max_norm, "warmup_max_norm") > 0:
+        if not operand(self.warmup_max_norm, "warmup_max_norm") > 0:
             raise ValueError(f"warmup_max_norm must be above 0, not {self.warmup_max_norm}.")
         if self.restart_after is not None:
             whole_number(self.restart_after, "restart_after", 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._base.arguments import number, whole_number
+from .._base.arguments import operand, whole_number
 from . import window
 from .rule import Rule, RuleState, unless_zero
 
@@ -27,7 +27,7 @@ class AutoClip(Rule):
     _only_clips = True
 
     def __post_init__(self) -> None:
-        if not 0 <= number(self.percentile, "percentile") <= 100:
+        if not 0 <= operand(self.percentile, "percentile") <= 100:
             raise ValueError(f"percentile must be between 0 and 100, not {self.percentile}.")
         whole_number(self.window, "window", 1)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-from .._base.arguments import number, whole_number
+from .._base.arguments import operand, whole_number
 from . import window
 from .rule import Rule, RuleState, unless_zero
 
@@ -26,15 +26,21 @@ class Sigmas(Rule):
     Args:
         k: How many standard deviations above the mean make a spike.
         window: How many norms to remember. It is at least 16, and there is no threshold before.
+        floor: The least threshold. Pass `max_norm`, so that a run whose norms are mostly tiny, as
+            in reinforcement learning, does not skip the few steps that carry a signal.
     """
 
     k: float = 6.0
     window: int = 128
+    _: KW_ONLY
+    floor: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 < number(self.k, "k") < math.inf:
+        if not 0 < operand(self.k, "k") < math.inf:
             raise ValueError(f"k must be finite and above 0, not {self.k}.")
         whole_number(self.window, "window", _FIRST)
+        if not 0 <= operand(self.floor, "floor") < math.inf:
+            raise ValueError(f"floor must be finite and 0 or more, not {self.floor}.")
 
     def init(self, count: int) -> RuleState:
         return window.empty(count, self.window)
@@ -45,11 +51,12 @@ class Sigmas(Rule):
         mean = values.sum(1) / size
         deviations = (values - mean[:, None]) * window.filled(state)
         sigma = (deviations.square().sum(1) / size).sqrt().maximum(_LEAST_SIGMA * mean)
-        thresholds = (mean + self.k * sigma).masked_fill(recorded < _FIRST, math.inf)
+        thresholds = (mean + self.k * sigma).clamp(min=self.floor)
+        thresholds = thresholds.masked_fill(recorded < _FIRST, math.inf)
 
         new = window.with_value(state, norms.minimum(thresholds))
         # No threshold has held back the first values, so they are capped once, in hindsight.
         median = new["values"][:, :_FIRST].sort(1).values[:, (_FIRST - 1) // 2]
-        cap = torch.where(new["recorded"] == _FIRST, 10 * median, math.inf)
+        cap = torch.where(new["recorded"] == _FIRST, (10 * median).clamp(min=self.floor), math.inf)
         new["values"] = new["values"].minimum(cap[:, None])
         return thresholds, unless_zero(norms, new, state)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._base.arguments import non_negative, number, whole_number
+from .._base.arguments import non_negative, operand, whole_number
 from .rule import Rule, RuleState, unless_zero, zeros
 
 STATISTICS = ("norm_count", "norm_mean", "norm_variance")
@@ -39,9 +39,9 @@ class ZClip(Rule):
     def __post_init__(self) -> None:
         if self.max_norm is not None:
             non_negative(self.max_norm, "max_norm")
-        if not 0 <= number(self.alpha, "alpha") <= 1:
+        if not 0 <= operand(self.alpha, "alpha") <= 1:
             raise ValueError(f"alpha must be between 0 and 1, not {self.alpha}.")
-        if not 0 < number(self.z_threshold, "z_threshold") < math.inf:
+        if not 0 < operand(self.z_threshold, "z_threshold") < math.inf:
             raise ValueError(f"z_threshold must be finite and above 0, not {self.z_threshold}.")
         whole_number(self.warmup_steps, "warmup_steps", 1)
         if self.restart_after is not None:

@@ -9,14 +9,14 @@ if TYPE_CHECKING or dist.is_available():
     from torch.distributed._composable.replicate import DDP as Replicated
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.distributed.fsdp import FlatParameter, FSDPModule, FullyShardedDataParallel
     from torch.distributed.tensor import DTensor, Partial, Replicate
 else:
 
     class _Absent:
         """Stands in for a class that this torch lacks. Nothing is an instance of it."""
 
-    AsyncCollectiveTensor = DeviceMesh = DTensor = FSDPModule = _Absent
+    AsyncCollectiveTensor = DeviceMesh = DTensor = FlatParameter = FSDPModule = _Absent
     FullyShardedDataParallel = Partial = ProcessGroup = Replicate = Replicated = _Absent
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "DTensor",
     "DeviceMesh",
     "FSDPModule",
+    "FlatParameter",
     "FullyShardedDataParallel",
     "Partial",
     "ProcessGroup",

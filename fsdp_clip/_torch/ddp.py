@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from .classes import ProcessGroup, Replicated
 from .dtensor import spec_of
@@ -19,7 +20,10 @@ def _state_of(unit: Any) -> Any:
 
 def ddp_of(unit: Any) -> Any:
     """The DistributedDataParallel of `unit`. `replicate` has none before its first forward."""
-    return getattr(_state_of(unit), "_ddp", None) if isinstance(unit, Replicated) else unit
+    if not isinstance(unit, Replicated):
+        return unit
+    state = _state_of(unit)
+    return state._ddp if state.has_initialized else None
 
 
 def group_of(unit: Any) -> ProcessGroup:
@@ -44,6 +48,13 @@ def shard_behind(tensor: Tensor) -> Tensor | None:
 
 
 def is_under_join(unit: Any) -> bool:
-    """Whether `unit` is a DDP that has been given to `Join`, which leaves no trace of its end."""
-    config = vars(unit).get("_join_config")
-    return config is not None and config.enable and not config.throw_on_early_termination
+    """Whether `unit` is a DDP that has been given to `Join`. That stays so after its end."""
+    if not isinstance(unit, DistributedDataParallel):
+        return False
+    config = unit._join_config
+    return config.enable and not config.throw_on_early_termination
+
+
+def has_left_a_join(unit: Any) -> bool:
+    """It may since have entered another. Without this name, only a warning would be lost."""
+    return hasattr(unit, "_authoritative_rank")

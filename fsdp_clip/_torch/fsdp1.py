@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .classes import ProcessGroup
+from .classes import FlatParameter, ProcessGroup
 
 FLATTENED = "_fsdp_flattened"  # set on flat parameters, and on the originals inside them
-originals_of: Callable[[Tensor], Sequence[Tensor] | None] = attrgetter("_params")
 
 
 class Member(NamedTuple):
@@ -23,6 +21,10 @@ class Member(NamedTuple):
     parameter: Tensor  # its original or, with use_orig_params=False, the flat parameter
     # In the latter case, its start and length in this rank's shard. Padding is in no span.
     span: tuple[int, int] | None
+
+
+def originals_of(flat: Any) -> Sequence[Tensor] | None:
+    return flat._params
 
 
 def members_of(flat: Any) -> Iterator[Member]:
@@ -55,7 +57,8 @@ def stand_ins(flat: Any) -> list[Tensor]:
 def groups_of(unit: Any) -> tuple[ProcessGroup | None, ProcessGroup | None]:
     """The groups over which a unit is sharded and replicated."""
     if unit._handle.uses_sharded_strategy:
-        return unit.process_group, getattr(unit, "_inter_node_pg", None)
+        is_hybrid = "HYBRID" in unit.sharding_strategy.name
+        return unit.process_group, unit._inter_node_pg if is_hybrid else None
     return None, unit.process_group
 
 
@@ -74,9 +77,11 @@ def may_be_root(unit: Any) -> bool:
     return unit._is_root is not False
 
 
-def shard_of(flat: Tensor) -> Tensor:
-    """This rank's weights, also while the flat parameter shows the gathered ones."""
-    return getattr(flat, "_local_shard", flat)
+def shard_of(param: Any) -> Tensor:
+    """This rank's weights, also while a flat parameter shows the gathered ones."""
+    if not is_flat(param):
+        return param
+    return getattr(param, "_local_shard", param)  # nothing is gathered before that is set
 
 
 def busy_states(units: list[Any]) -> set[str]:
@@ -84,4 +89,4 @@ def busy_states(units: list[Any]) -> set[str]:
 
 
 def is_flat(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_shard_param_infos")
+    return isinstance(tensor, FlatParameter)

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from . import modes
 
-_UNSHARDED = "_unsharded_param"  # missing until the first forward
-
 
 def param_groups(module: Any) -> Sequence[Any]:
     state = module._get_fsdp_state()
@@ -31,7 +29,9 @@ def hidden_shards(groups: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
 def accumulating_parameters(groups: Sequence[Any]) -> list[Any]:
     """Those that may keep a gradient that is not yet reduced in another dtype, on the side."""
     upcasting = (group for group in groups if group.mp_policy.reduce_dtype is not None)
-    return [param for group in upcasting for param in group.fsdp_params]
+    params = (param for group in upcasting for param in group.fsdp_params)
+    # Releases after 2.14 have no such side, and accumulate in the unsharded parameter's `.grad`.
+    return [param for param in params if hasattr(param, "unsharded_accumulated_grad")]
 
 
 def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: list[Any]) -> bool:
@@ -53,7 +53,11 @@ def wait_for_reductions(groups: Sequence[Any]) -> None:
 
 
 def unsharded_parameters(groups: Sequence[Any]) -> list[Tensor | None]:
-    return [getattr(param, _UNSHARDED, None) for group in groups for param in group.fsdp_params]
+    """None for each that has not had its first forward."""
+    params = [param for group in groups for param in group.fsdp_params]
+    if params:  # or a new name would pass for a model that has never run
+        _ = type(params[0]).unsharded_param
+    return [getattr(param, "unsharded_param", None) for param in params]
 
 
 def meshes_of(groups: Sequence[Any]) -> list[Any]:

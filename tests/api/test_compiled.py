@@ -262,3 +262,23 @@ def _with_a_break(device, name):
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp1-full_shard", "fsdp1-full_shard-orig"])
 def test_what_cannot_be_traced_is_a_graph_break_and_stays_right(ranks, name):
     ranks(2, _with_a_break, name)
+
+
+def _another_group(device, as_mesh):
+    mesh = mesh_of(device, rows=2, columns=2)
+    param = with_grad(torch.full((1,), 2.0 ** dist.get_rank()))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def clip(stages):
+        return clip_grad_norm_([param], math.inf, 1.0, pp_mesh=stages)
+
+    for name in ("rows", "columns", "rows", "columns"):
+        group = mesh.get_group(name)
+        expected = sum(2**rank for rank in dist.get_process_group_ranks(group))
+        assert clip(mesh[name] if as_mesh else group) == expected
+
+
+@traces
+@pytest.mark.parametrize("as_mesh", [False, True])
+def test_another_group_is_traced_again(as_mesh):
+    run_ranks(4, _another_group, as_mesh)

@@ -63,20 +63,20 @@ class ZClip:
 
 
 class Sigmas:
-    def __init__(self, k=6.0, window=128):
-        self.k, self.window, self.values = k, window, []
+    def __init__(self, k=6.0, window=128, floor=0.0):
+        self.k, self.window, self.floor, self.values = k, window, floor, []
 
     def threshold(self, n):
         if len(self.values) < 16:
             return math.inf
         recent = self.values[-self.window :]
         mean = statistics.fmean(recent)
-        return mean + self.k * max(statistics.pstdev(recent), 0.05 * mean)
+        return max(mean + self.k * max(statistics.pstdev(recent), 0.05 * mean), self.floor)
 
     def learn(self, n, t):
         self.values.append(min(n, t))
         if len(self.values) == 16:
-            cap = 10 * statistics.median_low(self.values)
+            cap = max(10 * statistics.median_low(self.values), self.floor)
             self.values = [min(value, cap) for value in self.values]
 
 

@@ -1,5 +1,6 @@
 """Every rule against its formula, on streams with all the trouble that real runs have."""
 
+import dataclasses
 import math
 import random
 
@@ -29,6 +30,7 @@ RULES = {
     "AdaGC": AdaGC(warmup_steps=12, restart_after=7),
     "AdaGC, as published": AdaGC(1.2, 0.9, 0, restart_after=None),
     "Sigmas": Sigmas(2.0, 20),
+    "Sigmas with a floor": Sigmas(2.0, 20, floor=3.0),
 }
 GROUPS, STEPS = 3, 150
 
@@ -234,6 +236,18 @@ restart_after must be an int of 1 or more, not 0.
 restart_after must be an int of 1 or more, not 0.5.
 AdaGC needs groups, which this GradClipper was built without. Build a new one with it, or with clip_by="parameters".""",
     )
+
+
+@pytest.mark.parametrize("kind", [Sigmas, ZClip, AutoClip, AdaGC])
+def test_an_option_that_came_as_text_is_refused_at_once(kind):
+    for name in (field.name for field in dataclasses.fields(kind) if field.name != "max_norm"):
+        message = error_of((TypeError, ValueError), kind, **{name: "1"})
+        assert message.startswith(f"{name} must be") and "not '1'" in message
+
+
+def test_zclips_max_norm_may_be_text_as_the_clippers_may():
+    param = with_grad(torch.tensor([3.0, 4.0]))
+    assert GradClipper(param, ZClip("1e0")).clip_().scale.item() == near(0.2)
 
 
 def _operators(_, rule):

@@ -53,7 +53,7 @@ def capture(device, call):
     with torch.cuda.stream(stream):
         call()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph):  # on a stream of its own, as in PyTorch's recipe
         result = call()
 
     def replay():

@@ -28,8 +28,8 @@ class DDP(Wrapper):
     def layouts(self) -> list[Layout]:
         layouts = []
         for unit in self.units:
-            device_type = getattr(ddp_of(unit), "device_type", None)
-            layouts.append(Layout(copied=(axis_of(group_of(unit)),), device_type=device_type))
+            layout, ddp = Layout(copied=(axis_of(group_of(unit)),)), ddp_of(unit)
+            layouts.append(layout if ddp is None else layout.on(ddp.device))
         return layouts
 
     @staticmethod

@@ -94,10 +94,10 @@ def _unit_layout(unit: Any) -> Layout:
         return (axis_of(group),) if group is not None and group.size() > 1 else ()
 
     sharding, replicating = fsdp1.groups_of(unit)
-    device_type = unit.compute_device.type
-    return Layout(split=axes(sharding), copied=axes(replicating), device_type=device_type)
+    return Layout(split=axes(sharding), copied=axes(replicating)).on(unit.compute_device)
 
 
 def _around(unit: Layout, inner: Layout) -> Layout:
     """Over tensor parallelism, FSDP1 flattens the local shard and keeps its spec."""
-    return inner._replace(split=(*unit.split, *inner.split), copied=(*unit.copied, *inner.copied))
+    split, copied = (*unit.split, *inner.split), (*unit.copied, *inner.copied)
+    return inner._replace(split=split, copied=copied, device_index=unit.device_index)

@@ -239,7 +239,7 @@ class GradClipper:
         stepping.check_steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
         gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
-        scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
+        scaled = scaling.ScaledStep(scaler, optimizers, gradients) if scaler else None
         # A flag that a fused optimizer copies to the CPU may arrive after it is read.
         on_one_accelerator = len(gradients.devices) <= 1 and not devices.is_host(gradients.device)
         sync = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
@@ -249,6 +249,8 @@ class GradClipper:
         # A framework's wrapper would unscale and update once more.
         with switched_off(scaler) if scaler else contextlib.nullcontext():
             stepping.step_unless(optimizers, result.skipped if skipped is None else skipped)
+        if scaled:
+            scaled.note_gradients()
         self._last = _LastStep(result, stamp_of(gradients))  # fused optimizers write to gradients
         return result
 
@@ -268,13 +270,13 @@ class GradClipper:
         scaler = scaling.scaler_for(scaler, optimizers)
         scaling.check_caller_can_step(optimizers)
         gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
-        scaled = scaling.ScaledStep(scaler, optimizers, gradients.device) if scaler else None
+        scaled = scaling.ScaledStep(scaler, optimizers, gradients) if scaler else None
         result, skipped = self._clip(gradients, scaled, skip, sync=True)
-        if scaled:
-            scaled.leave_to_caller()
         if skipped:
             for param in gradients.parameters:
                 param.grad = None
+        if scaled:
+            scaled.leave_to_caller()
         return result
 
     @entry_point
@@ -347,7 +349,7 @@ class GradClipper:
         self._state.move_to(gradients.device)
         if scaled:
             self._try_rules(limit, gradients.device)
-            scaled.unscale_(gradients)
+            scaled.unscale_()
         listening = self._on_skip is not None or self._incident_log is not None
         replicas: Chain = ()
         if listening or skip is not None:

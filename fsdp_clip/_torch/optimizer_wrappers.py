@@ -25,16 +25,11 @@ def own_scaler(optimizer: Any) -> Any:
     return getattr(precision, "scaler", None)
 
 
-def always_unscales(optimizer: Any) -> bool:
-    """Lightning's wrapper calls `scaler.unscale_`, whether or not that has been done."""
-    return "_on_after_step" in getattr(optimizer, "__dict__", {})
-
-
 def report_outcome(optimizer: Any, skipped: bool) -> None:
     """Do the bookkeeping that a wrapper does itself when its scaler skips a step."""
     attributes = getattr(optimizer, "__dict__", {})
     if "_is_overflow" in attributes:  # Accelerate holds its scheduler back
         attributes["_is_overflow"] = skipped
-    if skipped and always_unscales(optimizer):  # Lightning counts the step all the same
+    if skipped and "_on_after_step" in attributes:  # Lightning counts the step all the same
         optimizer._on_before_step()
         optimizer._on_after_step()

@@ -4,18 +4,49 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 
-def scale_and_tracker(scaler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The tensors in which it keeps its scale, and its steps since the last overflow."""
-    if scaler._scale is None:  # a pipeline stage that has no loss to scale
+class Snapshot(NamedTuple):
+    """All that an update changes."""
+
+    scale: Tensor
+    tracker: Tensor  # the steps since the last overflow
+    states: dict[int, dict[str, Any]]  # by the id of an optimizer
+
+
+def has_scaled(scaler: Any) -> bool:
+    return scaler._scale is not None
+
+
+def scale_of(scaler: Any, device: torch.device) -> Tensor:
+    """The tensor in which it keeps its scale."""
+    if not has_scaled(scaler):  # a pipeline stage that has no loss to scale
         type(scaler).scale(scaler, torch.ones((), device=device))
-    return scaler._scale, scaler._growth_tracker
+    return scaler._scale
+
+
+def snapshot(scaler: Any) -> Snapshot:
+    scale, tracker = scaler._check_scale_growth_tracker("update")
+    states = {}
+    for key, state in scaler._per_optimizer_states.items():
+        verdicts = {device: flag.clone() for device, flag in state["found_inf_per_device"].items()}
+        states[key] = {**state, "found_inf_per_device": verdicts}
+    return Snapshot(scale.clone(), tracker.clone(), states)
+
+
+def restore(scaler: Any, before: Snapshot) -> None:
+    scaler._scale.copy_(before.scale)
+    scaler._growth_tracker.copy_(before.tracker)
+    scaler._per_optimizer_states.update(before.states)
+
+
+def stepped_optimizers(before: Snapshot) -> set[int]:
+    return {key for key, state in before.states.items() if state["stage"] is OptState.STEPPED}
 
 
 def unscaled_optimizers(scaler: Any) -> frozenset[int]:
@@ -24,10 +55,14 @@ def unscaled_optimizers(scaler: Any) -> frozenset[int]:
     return frozenset(key for key, state in states if state["stage"] is not OptState.READY)
 
 
-def record_unscaled(scaler: Any, optimizer: object, found_inf: Tensor) -> None:
-    """Leave `scaler` as if its own `unscale_` had come to the verdict `found_inf`."""
+def verdicts_on(scaler: Any, optimizer: object) -> list[Tensor]:
+    return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+
+
+def record(scaler: Any, optimizer: object, found_inf: Tensor, stepped: bool) -> None:
+    """Leave `scaler` as if its own `unscale_`, or `step`, had come to the verdict `found_inf`."""
     scaler._per_optimizer_states[id(optimizer)] = {
-        "stage": OptState.UNSCALED,
+        "stage": OptState.STEPPED if stepped else OptState.UNSCALED,
         "found_inf_per_device": {found_inf.device: found_inf},
     }
 

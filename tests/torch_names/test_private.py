@@ -88,16 +88,21 @@ def test_modules_and_wrappers():
 def test_grad_scaler():
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
     optimizer = torch.optim.SGD([with_grad(torch.ones(1))])
-    assert scaling.scale_and_tracker(scaler, torch.device("cpu")) == (4, 0)
+    assert not scaling.has_scaled(scaler) and scaling.scale_of(scaler, torch.device("cpu")) == 4
     assert not scaling.unscaled_optimizers(scaler)
     scaler.unscale_(optimizer)
     assert scaling.unscaled_optimizers(scaler) == {id(optimizer)}
-    scaling.record_unscaled(scaler, optimizer, torch.tensor(1.0))
+    assert scaling.verdicts_on(scaler, optimizer) == [0]
+    scaling.record(scaler, optimizer, torch.tensor(1.0), stepped=True)
+    before = scaling.snapshot(scaler)
+    assert scaling.stepped_optimizers(before) == {id(optimizer)}
     with scaling.switched_off(scaler):
         scaler.update()
     assert scaler.get_scale() == 4
     scaler.update()
     assert scaler.get_scale() == 2
+    scaling.restore(scaler, before)
+    assert scaler.get_scale() == 4 and scaling.verdicts_on(scaler, optimizer) == [1]
 
 
 def _groups_and_meshes(device):

@@ -1,0 +1,244 @@
+"""What a loss scaler has to know about gradients that we have unscaled, and about our updates.
+
+Note [Rounds]
+  A scaler works in rounds: scale the losses, unscale and step each optimizer, update once. It
+  knows only which optimizers it has unscaled, and forgets those in the update. But we unscale all
+  that we measure, whichever optimizer holds it. And `GradClipper.step`, like the optimizer wrappers
+  of the frameworks, updates without knowing whether another optimizer is still to come.
+
+  So a `Ledger` stands before the scaler's four methods, and our own calls go through it too:
+  1. It notes each gradient that is unscaled, so that nobody unscales it again.
+  2. An update can be undone until the next loss is scaled. An optimizer that comes late reopens
+     the round, and finds the scaler as it was. Each round still ends in one net update.
+  3. Gradients that are left over when the next round begins are brought to its scale on first use.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._base.devices import move
+from .._engine.labelers import parameters_in
+from .._torch import modes
+from .._torch import scaler as internals
+from .._torch.dtensor import local_of
+from .._torch.optimizer_wrappers import layers_of
+from .._torch.tensors import stored_values, version_of
+
+_METHODS = ("scale", "unscale_", "step", "update")
+
+
+class _Stamp(NamedTuple):
+    """Tells a gradient from a later one, without keeping it alive."""
+
+    memory: weakref.ref[Any] | None = None
+    version: int = 0
+
+
+class _Note(NamedTuple):
+    """Of a gradient that has been unscaled."""
+
+    stamp: _Stamp
+    losses: int  # how many the scaler had scaled by then
+    overflow: Tensor | None  # the verdict of all ranks, or None if the scaler has unscaled it
+
+
+class _Update(NamedTuple):
+    before: internals.Snapshot
+    is_ours: bool
+
+
+class Ledger:
+    """See Note [Rounds]. A scaler has at most one, from the first time that we are given it."""
+
+    def __init__(self, scaler: GradScaler) -> None:
+        self.scaler = scaler
+        self._plain: dict[str, Callable[..., Any]] = {m: getattr(scaler, m) for m in _METHODS}
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._left_over: dict[int, tuple[_Stamp, Tensor | float]] = {}  # with the scale on each
+        self._losses = 0
+        self._begin_round()
+        self._saw_loss = internals.has_scaled(scaler)
+        for name in _METHODS:
+            setattr(scaler, name, _Method(self, name))
+
+    @classmethod
+    def of(cls, scaler: GradScaler) -> Ledger:
+        methods = (vars(scaler).get(name) for name in _METHODS)
+        ledger = next((each.ledger for each in methods if isinstance(each, _Method)), None)
+        return ledger or cls(scaler)
+
+    def _begin_round(self) -> None:
+        self._notes: dict[int, _Note] = {}  # by the id of the parameter
+        self._clipped: set[int] = set()  # the ids of the optimizers that we were given
+        self._update: _Update | None = None  # once the round has ended
+        self._owes_update = False
+        # A replayed CUDA graph, and a pipeline stage without a loss, never call `scale`.
+        self._saw_loss = False
+
+    # The scaler's own methods
+
+    def scale(self, *args: Any, **kwargs: Any) -> Any:
+        if self._update:
+            self._note_left_over(self._update.before)
+            self._begin_round()
+        self._saw_loss = True
+        self._losses += 1
+        return self._plain["scale"](*args, **kwargs)
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        self.resume([optimizer])
+        if not self._take_over(optimizer):
+            self._plain["unscale_"](optimizer)
+            self.note(parameters_in([optimizer]), None)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self.resume([optimizer], only_to_step=True)
+        if id(optimizer) not in internals.unscaled_optimizers(self.scaler):
+            self._take_over(optimizer)
+        result = self._plain["step"](optimizer, *args, **kwargs)
+        self.note(parameters_in([optimizer]), None)  # a fused optimizer unscales as it steps
+        if self._owes_update:
+            self.end_round(is_ours=True)
+        return result
+
+    def update(self, new_scale: Any = None) -> None:
+        if self._update and self._update.is_ours:
+            self._reopen(self._update)
+        self.end_round(is_ours=False, new_scale=new_scale)
+
+    # Rounds
+
+    def resume(self, optimizers: Sequence[Optimizer], only_to_step: bool = False) -> None:
+        """Put the scaler into the round to which the gradients of `optimizers` belong."""
+        inner = [layers_of(each)[-1] for each in optimizers]
+        self._optimizers.update(inner)
+        if update := self._update:
+            done = internals.stepped_optimizers(update.before)
+            if not (self._saw_loss or only_to_step):
+                done |= self._clipped
+            could_be_late = inner and (self._saw_loss or update.is_ours)
+            if could_be_late and done.isdisjoint(map(id, inner)):
+                self._reopen(update)
+            else:
+                self._begin_round()
+        if self._left_over:
+            self._rescale_left_over(parameters_in(inner))
+
+    def end_round(self, is_ours: bool, new_scale: Any = None) -> None:
+        before = internals.snapshot(self.scaler)
+        self._plain["update"](*([] if new_scale is None else [new_scale]))
+        self._update, self._owes_update = _Update(before, is_ours), False
+
+    def _reopen(self, update: _Update) -> None:
+        internals.restore(self.scaler, update.before)
+        self._update, self._owes_update = None, update.is_ours
+
+    def _note_left_over(self, ended: internals.Snapshot) -> None:
+        stepped = internals.stepped_optimizers(ended)
+        earlier, self._left_over = self._left_over, {}
+        for param in parameters_in(each for each in self._optimizers if id(each) not in stepped):
+            stamp, key = _stamp_of(param), id(param)
+            if key in earlier and earlier[key][0] == stamp:
+                self._left_over[key] = earlier[key]
+            elif stamp.memory:
+                self._left_over[key] = stamp, 1.0 if self.is_unscaled(param) else ended.scale
+
+    def _rescale_left_over(self, parameters: Iterable[Tensor]) -> None:
+        found = [(p, *self._left_over.pop(id(p))) for p in parameters if id(p) in self._left_over]
+        # All are compared first, as views of one buffer share their version.
+        untouched = [(param.grad, old) for param, stamp, old in found if stamp == _stamp_of(param)]
+        with torch.no_grad():
+            for grad, old in untouched:
+                assert grad is not None
+                shard = local_of(grad)
+                shard.mul_(move(internals.scale_of(self.scaler, shard.device) / old, shard.device))
+
+    # Gradients
+
+    def note(self, parameters: Iterable[Tensor], overflow: Tensor | None) -> None:
+        """Their gradients, as they now are, carry no scale."""
+        for param in parameters:
+            self._notes[id(param)] = _Note(_stamp_of(param), self._losses, overflow)
+
+    def is_noted(self, param: Tensor) -> bool:
+        return id(param) in self._notes
+
+    def is_unscaled(self, param: Tensor) -> bool:
+        """Whether its gradient has been unscaled, and no backward has written to it since."""
+        if (note := self._notes.get(id(param))) is None:
+            return False
+        if note.losses < self._losses:
+            return note.stamp == _stamp_of(param)
+        return self._saw_loss or note.stamp.memory == _stamp_of(param).memory
+
+    def has_strangers(self) -> bool:
+        """Whether the scaler has unscaled an optimizer before this ledger could see which."""
+        seen = set(map(id, self._optimizers)) | self._clipped
+        return not internals.unscaled_optimizers(self.scaler) <= seen
+
+    def record(self, optimizers: Sequence[Optimizer], overflow: Tensor, stepped: bool) -> None:
+        """Give the scaler the verdict of all ranks in place of this rank's own."""
+        layers = [layer for each in optimizers for layer in layers_of(each)]
+        for key in layers or [self.scaler]:
+            # An earlier call may have dropped the gradients that overflowed.
+            earlier = internals.verdicts_on(self.scaler, key) if id(key) in self._clipped else []
+            internals.record(self.scaler, key, _any([overflow, *earlier]), stepped)
+            self._clipped.add(id(key))
+
+    def _take_over(self, optimizer: Optimizer) -> bool:
+        """If we have unscaled the gradients of `optimizer`, tell the scaler so."""
+        params = list(parameters_in([optimizer]))
+        params = [param for param in params if param.grad is not None] or params
+        notes = [self._notes[id(param)] for param in params if self.is_unscaled(param)]
+        overflows = {id(n.overflow): n.overflow for n in notes if n.overflow is not None}
+        if not overflows:
+            return False
+        if len(notes) < len(params) and params[0].grad is not None:
+            raise RuntimeError(
+                "A GradClipper has unscaled only some of this optimizer's gradients. Build it from "
+                "the modules that hold them all, and give it all their optimizers in one call."
+            )
+        if id(optimizer) not in internals.unscaled_optimizers(self.scaler):
+            self.record([optimizer], _any(list(overflows.values())), stepped=False)
+        return True
+
+
+class _Method:
+    """Stands in for a method on one scaler. Copies and pickles get the plain method back."""
+
+    def __init__(self, ledger: Ledger, name: str) -> None:
+        self.ledger, self._name = ledger, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.ledger.scaler.is_enabled():
+            return self.ledger._plain[self._name](*args, **kwargs)
+        return getattr(self.ledger, self._name)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        scaler = self.ledger.scaler
+        return functools.partial, (getattr(type(scaler), self._name), scaler)
+
+
+def _stamp_of(param: Tensor) -> _Stamp:
+    with modes.no_overrides():
+        if (grad := param.grad) is None:
+            return _Stamp()
+        shard = local_of(grad)
+        values = shard if shard.layout is torch.strided else stored_values(shard)
+        # An operator on a DTensor counts on the wrapper, and one on its shard there.
+        return _Stamp(weakref.ref(values.untyped_storage()), version_of(grad) + version_of(shard))
+
+
+def _any(flags: list[Tensor]) -> Tensor:
+    """A new float tensor each time, as the scaler's update adds them up in place."""
+    device = flags[0].device
+    return torch.stack([move(flag, device).reshape(()).float() for flag in flags]).amax()

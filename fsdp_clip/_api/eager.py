@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -32,7 +33,8 @@ def clip_grad_norm_(
     process_group: Group | None,
 ) -> Tensor:
     limit, order = norm_limit(max_norm), norm_order(norm_type)
-    model, scope = Model(selection_of(parameters)), Scope.of(pp_mesh, process_group)
+    scope = Scope.of(pp_mesh, process_group)
+    model = Model(selection_of(parameters), pipelined=scope.pipelined)
     gradients = gradients_of(model, scope, foreach, by_parameter=order <= 0)
     warn_if_missed(gradients, scope.pipelined)
     norm, result = total_norm(gradients, order, error_if_nonfinite)
@@ -87,6 +89,8 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
 
 
 def _local_gradients(parameters: Parameters, foreach: bool | None) -> Gradients:
-    gradients = gradients_of(Model(Selection(parameters)), None, foreach)
-    warn_if_missed(gradients, pipelined=True)  # without pp_mesh, this may be an empty stage
+    # Without pp_mesh, this may be any stage of a pipeline, also an empty one.
+    model = Model(Selection(parameters), pipelined="torch.distributed.pipelining" in sys.modules)
+    gradients = gradients_of(model, None, foreach)
+    warn_if_missed(gradients, pipelined=True)
     return gradients

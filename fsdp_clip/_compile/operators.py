@@ -30,6 +30,7 @@ class Recipe(NamedTuple):
     foreach: bool | None
     device: torch.device
     is_double: bool
+    is_pipelined: bool
     roots: list[weakref.ref[nn.Module]]  # those that have wrappers
 
 
@@ -55,7 +56,8 @@ def register(recipe: Recipe) -> str:
 def _gradients(tensors: list[Tensor], handle: str) -> Gradients:
     recipe = _recipes[handle]
     roots = [root for ref in recipe.roots if (root := ref()) is not None]
-    model = Model(Selection(roots))  # raises if a wrapper has not reduced its gradients
+    # This raises if a wrapper has not reduced its gradients.
+    model = Model(Selection(roots), pipelined=recipe.is_pipelined)
     grads = [None if place is None else tensors[place] for place in recipe.arguments]
     gradients = Gradients(model, recipe.plan, grads, idle=[], foreach=recipe.foreach)
     gradients.device, gradients.is_double = recipe.device, recipe.is_double

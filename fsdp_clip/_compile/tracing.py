@@ -154,5 +154,6 @@ def _recipe(*arguments: Any) -> Recipe | None:
         foreach,
         gradients.device,
         gradients.is_double,
+        scope is None or scope.pipelined,
         [weakref.ref(root) for root in roots if model.wrappers],
     )

@@ -1,41 +1,47 @@
-"""Measure each rank's own gradient before it is averaged, and tell which rank stands out."""
+"""Measure each rank's own gradient before it is averaged. `suspects.py` compares the ranks."""
 
 from __future__ import annotations
 
 import math
-import socket
 import weakref
-from bisect import bisect_left
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._base import devices
+from .._base.hooks import before_forward
+from .._base.warn import warn_once
 from .._engine.gradients import Gradients
 from .._kernels.foreach import at_least_float32
 from .._model.model import Model
-from .._ranks import collectives
-from .._ranks.axis import this_rank
+from .._model.selection import Selection
+from .._model.wrappers import FullyShard
+from .._model.wrappers.wrapper import Source, plain_sources
+from .._ranks.axis import Axis, world_size
 from .._torch import modes, tensors
 from .._torch.dtensor import local_of
 
-_FACTOR = 3  # a suspect's norm is above this many times the median of its peers'
-_SHOWN = 5
-_MOST_PENDING = 4096
+_MOST_PENDING = 16  # norms for each hook, before they are made one
 
 
-class Verdict(NamedTuple):
-    rank_norms: dict[int, float]
-    ranks: list[int]
-    hosts: list[str]
-    lines: list[str]
+class Measurement(NamedTuple):
+    """What this rank's backward passes have added to one step."""
 
+    norms: list[Tensor] | None  # None if there are gradients, but no hook saw them
+    axes: tuple[Axis, ...]  # along which its peers lie; empty if that is not known
 
-NOBODY = Verdict({}, [], [], [])
+    def norm(self, finite_only: bool) -> float | None:
+        """This syncs with the host."""
+        if not self.norms:
+            return None if self.norms is None else 0.0
+        stacked = _stacked(self.norms)
+        if finite_only:
+            stacked = stacked.nan_to_num(0, 0)
+        return vector_norm(stacked, dtype=devices.widest(stacked.device)).item()
 
 
 class Blame:
@@ -44,152 +50,140 @@ class Blame:
     The hooks hold neither this object nor the clipper, and are removed when it is collected.
     """
 
-    def __init__(self) -> None:
-        self._hooks = _Hooks()
-        self._last: Tensor | None = None
-        weakref.finalize(self, self._hooks.remove)
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._hooks: dict[int, _Hook] = {}  # by the id of their tensors
+        self._waiting: dict[object, RemovableHandle] = {}  # hooks for the next forward
+        self._last: Measurement | None = None
+        weakref.finalize(self, _remove, self._hooks, self._waiting)
 
-    def follow(self, model: Model) -> None:
+    def follow(self, model: Model) -> list[Source]:
         """Hook whatever has been wrapped, added or unfrozen since the last call."""
+        sources = [source for wrapper in model.wrappers for source in wrapper.sources()]
+        if not model.wrappers:
+            sources = [each for root in self._selection.roots for each in plain_sources(root, ())]
+        for source in sources:
+            self._attach(source)
+        for key in self._hooks.keys() - {id(source.target) for source in sources}:
+            self._hooks.pop(key).handle.remove()
+        return sources
+
+    def follow_from_next_forward(self, model: Model | None) -> None:
+        """`fully_shard` makes its targets in each unit's first forward, and may yet be applied.
+
+        Without `model`, this looks at nothing inside the roots, which may be half unpickled.
+        """
+        if model is None or not model.wrappers:
+            for root in self._selection.roots:
+                self._wait_for(root, Blame._follow_root)
+            return
         for wrapper in model.wrappers:
-            for unit in wrapper.units:
-                if not self._hooks.attach(wrapper.before_reduction(unit)):
-                    self._hooks.attach_in_forward(unit, wrapper.before_reduction)
+            for unit in wrapper.units_to_come():
+                self._wait_for(unit, Blame._follow_unit)
 
-    def close_step(self) -> None:
-        self._last = self._hooks.take()
+    def _wait_for(self, module: nn.Module, method: Callable[[Blame, nn.Module], None]) -> None:
+        blame, waiting, key = weakref.ref(self), self._waiting, (id(module), method)
+        target = weakref.ref(module)
 
-    def verdict(self, gradients: Gradients, hops: list[collectives.Hop]) -> Verdict:
-        """Every rank must call this. It gathers one number and a host name from each."""
-        norm = self._hooks.peek() if self._hooks.norms else self._last
-        rank, wrappers = this_rank(), gradients.model.wrappers
-        # Peers are the ranks that average with this one. The lowest of them names the set.
-        axes = {axis for each in wrappers for unit in each.units for axis in each.data_axes(unit)}
-        mine = [min(axis.ranks) for axis in axes if not axis.foreign]
-        entry = _Entry(0.0 if norm is None else norm.item(), socket.gethostname(), mine)
-        entries = collectives.spread({rank: entry} if axes else {}, hops, _merge)
-        return judge(entries)
+        def call() -> None:
+            owner, module = blame(), target()
+            if owner and module is not None and (handle := waiting.pop(key, None)):
+                handle.remove()
+                method(owner, module)
 
+        if key not in waiting and (handle := before_forward(module, call)):
+            waiting[key] = handle
 
-class _Entry(NamedTuple):
-    norm: float
-    host: str
-    peers: list[int]  # the lowest rank of each group over which this rank's gradients are averaged
+    def _follow_root(self, root: nn.Module) -> None:
+        model = Model(self._selection, checked=False)
+        self.follow(model)
+        if model.wrappers:
+            self.follow_from_next_forward(model)
 
+    def _follow_unit(self, unit: nn.Module) -> None:
+        for source in FullyShard([unit]).sources():
+            self._attach(source)
 
-def _merge(many: list[dict[int, _Entry]]) -> dict[int, _Entry]:
-    return {rank: entry for entries in many for rank, entry in entries.items()}
+    def _attach(self, source: Source) -> None:
+        target = source.target
+        if target is not None and target.requires_grad:
+            hook = self._hooks.get(id(target))
+            if hook is None or not tensors.is_hooked_by(target, hook.handle):
+                self._hooks[id(target)] = _Hook(target, source.has_gradient)
 
+    def close_step(self, gradients: Gradients) -> None:
+        sources = self.follow(gradients.model)
+        self._last, hooks = self._measure(sources, gradients)
+        for hook in hooks:
+            hook.norms.clear()
+        _remove({}, self._waiting)
+        if any(source.target is None for source in sources):
+            self.follow_from_next_forward(gradients.model)
+        if gradients.model.own_count and not self._last.axes and world_size() > 1:
+            warn_once(
+                "blame=True can name no rank, as it finds no fully_shard, FSDP1 or DDP that averages "
+                "these gradients. Build the GradClipper from the wrapper. If something else "
+                "averages a plain model's gradients, pass its group as process_group.",
+                never_raise=True,
+            )
 
-def judge(entries: dict[int, _Entry]) -> Verdict:
-    norms = {rank: entries[rank].norm for rank in sorted(entries)}
-    suspects: dict[int, float | None] = {}
-    for peers in _peer_sets(entries):
-        suspects |= _suspects({rank: norms[rank] for rank in peers})
-    ranks = sorted(suspects)
-    lines = []
-    for rank in ranks[:_SHOWN]:
-        others = (
-            "" if suspects[rank] is None else f", and its peers' median is {suspects[rank]:.4g}"
-        )
-        lines.append(
-            f"Suspect: rank {rank} on {entries[rank].host}. Its own gradient has the norm "
-            f"{norms[rank]:.4g}{others}."
-        )
-    if len(ranks) > _SHOWN:
-        lines.append(f"({len(ranks) - _SHOWN} more suspects)")
-    if entries and not ranks:
-        lines.append("No rank stands out from its peers.")
-    return Verdict(norms, ranks, list(dict.fromkeys(entries[r].host for r in ranks)), lines)
+    def measurement(self, gradients: Gradients) -> Measurement:
+        """That of the step under way, or else of the last one."""
+        now, _ = self._measure(self.follow(gradients.model), gradients)
+        return now if now.norms or self._last is None else self._last
 
-
-def _peer_sets(entries: dict[int, _Entry]) -> Iterable[list[int]]:
-    """The ranks of one stage and tensor-parallel position: those that averaging connects."""
-    leader: dict[int, int] = {}
-
-    def find(rank: int) -> int:
-        while leader.get(rank, rank) != rank:
-            rank = leader[rank]
-        return rank
-
-    for rank, entry in entries.items():
-        for peer in entry.peers:
-            low, high = sorted((find(rank), find(peer)))
-            leader[high] = low
-    sets: dict[int, list[int]] = {}
-    for rank in entries:
-        sets.setdefault(find(rank), []).append(rank)
-    return sets.values()
-
-
-def _suspects(norms: dict[int, float]) -> dict[int, float | None]:
-    """Those among some peers that stand out, each with the median of the others if it has one."""
-    found: dict[int, float | None] = {r: None for r, n in norms.items() if not math.isfinite(n)}
-    if not found and len(norms) > 1:
-        ordered, others = sorted(norms.values()), len(norms) - 1
-        for rank, norm in norms.items():
-            own = bisect_left(ordered, norm)
-            middle = [ordered[i + (i >= own)] for i in ((others - 1) // 2, others // 2)]
-            if norm > _FACTOR * (median := sum(middle) / 2):
-                found[rank] = median
-    return found if len(found) < len(norms) else {}
+    def _measure(
+        self, sources: list[Source], gradients: Gradients
+    ) -> tuple[Measurement, list[_Hook]]:
+        """With the hooks that it comes from. Those without a gradient belong to another step."""
+        # An expert's gradient comes from other ranks' tokens, and is averaged over fewer ranks.
+        axes = max({source.axes: None for source in sources}, key=_width, default=())
+        with modes.no_overrides():
+            active = [s for s in sources if _width(s.axes) == _width(axes) and s.has_gradient()]
+        hooks = [self._hooks[id(s.target)] for s in active if id(s.target) in self._hooks]
+        norms = [norm for hook in hooks for norm in hook.norms]
+        route = gradients.plan.route
+        if sources and not axes and route.scope.whole and not route.sharded:
+            axes = (route.scope.whole,)
+        return Measurement(None if active and not norms else norms, axes), hooks
 
 
-class _Hooks:
-    def __init__(self) -> None:
-        self.norms: list[Tensor] = []  # of the gradients since the last step
-        self._handles: dict[int, RemovableHandle] = {}  # by the id of a tensor or of a unit
+class _Hook:
+    def __init__(self, target: Tensor, has_gradient: Callable[[], bool]) -> None:
+        norms: list[Tensor] = []  # of the backward passes since the last step
 
         @unserializable_hook
         @modes.never_compiled
         def on_gradient(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                self._record(gradient)
+            if gradient is None:
+                return
+            if norms and not has_gradient():  # the loop has dropped those
+                norms.clear()
+            with torch.no_grad(), modes.no_autocast():
+                norms.append(_norm_of(gradient))
+                if len(norms) > _MOST_PENDING:
+                    norms[:] = [vector_norm(_stacked(norms))]
 
-        self._on_gradient = on_gradient
+        self.norms, self.handle = norms, target.register_hook(on_gradient)
 
-    def _record(self, gradient: Tensor) -> None:
-        with torch.no_grad(), modes.no_autocast():
-            values = local_of(gradient)
-            if values.layout is not torch.strided:
-                values = tensors.stored_values(values)
-            self.norms.append(vector_norm(values, dtype=at_least_float32(values.dtype)).float())
-            if len(self.norms) > _MOST_PENDING:
-                self.norms[:] = [self.peek()]
 
-    def peek(self) -> Tensor:
-        home = self.norms[0].device
-        stacked = torch.stack([devices.move(norm, home) for norm in self.norms])
-        return vector_norm(stacked, dtype=devices.widest(home))
+def _norm_of(gradient: Tensor) -> Tensor:
+    values = local_of(gradient)
+    if values.layout is not torch.strided:
+        values = tensors.stored_values(values)
+    return vector_norm(values, dtype=at_least_float32(values.dtype)).float()
 
-    def take(self) -> Tensor | None:
-        norm = self.peek() if self.norms else None
-        self.norms.clear()
-        return norm
 
-    def attach(self, targets: list[Tensor | None]) -> bool:
-        """Returns whether all targets exist yet."""
-        for target in targets:
-            if target is not None and target.requires_grad:
-                handle = self._handles.get(id(target))
-                if handle is None or not tensors.is_hooked_by(target, handle):
-                    self._handles[id(target)] = target.register_hook(self._on_gradient)
-        return all(target is not None for target in targets)
+def _stacked(norms: list[Tensor]) -> Tensor:
+    return torch.stack([devices.move(norm, norms[0].device) for norm in norms])
 
-    def attach_in_forward(self, unit: Any, find: Callable[[Any], list[Tensor | None]]) -> None:
-        """fully_shard makes its unsharded parameters in the first forward, and then keeps them."""
 
-        @modes.never_compiled
-        def on_forward(module: Any, args: Any) -> None:
-            if self.attach(find(module)) and id(module) in self._handles:
-                self._handles.pop(id(module)).remove()
+def _width(axes: tuple[Axis, ...]) -> int:
+    return math.prod(axis.size for axis in axes)
 
-        handle = self._handles.get(id(unit))
-        if handle is None or handle.hooks_dict_ref() is None:
-            self._handles[id(unit)] = unit.register_forward_pre_hook(on_forward)
 
-    def remove(self) -> None:
-        for handle in self._handles.values():
-            handle.remove()
-        self._handles.clear()
-        self.norms.clear()
+def _remove(hooks: dict[int, _Hook], waiting: dict[object, RemovableHandle]) -> None:
+    for handle in (*(hook.handle for hook in hooks.values()), *waiting.values()):
+        handle.remove()
+    hooks.clear()
+    waiting.clear()

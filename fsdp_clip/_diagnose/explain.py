@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from .._engine.buffer import Columns
-from .._engine.gradients import Gradients, fetch, named_gradients
+from .._engine.gradients import Gradients, named_gradients
 from .._engine.labelers import ByName
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
 from .._engine.plan import Plan
-from .._engine.reach import hops_of, replicas_of
+from .._engine.reach import hops_of
 from .._model.model import Model
 from .._model.pieces import Piece, homes_in
-from .._ranks import collectives
+from .._ranks import exchange
+from .._ranks.collectives import Hop
 from .._ranks.layout import Scope
-from .blame import NOBODY, Blame
+from .._torch import modes
+from .blame import Blame
+from .buffers import spoilt_buffers
+from .suspects import NOBODY, verdict
 
 _LONGEST_NAME = 100
 
@@ -37,9 +40,11 @@ class Explanation:
     rank_norms: dict[int, float] = field(default_factory=dict, repr=False)  # these need `blame`
     suspect_ranks: list[int] = field(default_factory=list)
     suspect_hosts: list[str] = field(default_factory=list)
+    nonfinite_buffers: list[str] = field(default_factory=list)  # such as BatchNorm's statistics
 
-    def __setstate__(self, state: dict[str, Any]) -> None:  # the first release had no `blame`
-        vars(self).update({"rank_norms": {}, "suspect_ranks": [], "suspect_hosts": [], **state})
+    def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
+        lists: dict[str, Any] = {"suspect_ranks": [], "suspect_hosts": [], "nonfinite_buffers": []}
+        vars(self).update({"rank_norms": {}, **lists, **state})
 
     def __str__(self) -> str:
         return self._table
@@ -49,70 +54,118 @@ class LastClip(NamedTuple):
     """The last step, if the gradients on this rank look like those that it left."""
 
     total_norm: float
-    scale: float
-    labels: Labels | None  # if it has groups
-    scales: Mapping[str, float]
+    own_norm: float  # that of this replica
+    scales: list[float]  # one for each group, or one in all
+    by_group: bool
+
+    def scale_for(self, place: _Place) -> float:
+        if self.by_group:
+            return 1.0 if place.group is None else self.scales[place.group]
+        return self.scales[0]
 
 
 def explain(
-    model: Model, scope: Scope, order: float, top: int, last: LastClip | None, blame: Blame | None
+    model: Model,
+    scope: Scope,
+    order: float,
+    top: int,
+    last: LastClip | None,
+    clip_by: Labels | None,
+    blame: Blame | None,
 ) -> Explanation:
+    """Every rank must call this. `clip_by` has the groups of `last`."""
     model.own_count = len(model.parameters)  # an optimizer's other parameters are named too
     unlabelled = named_gradients(model, scope, any_subset=True)
     check_order(unlabelled.plan.route, order)
     pieces, hops = unlabelled.plan.pieces, hops_of(unlabelled)
-    scales = [last.scale if last else 1.0] * len(pieces)
-    if last and last.labels:
-        groups = [slot.group for slot in last.labels.slots_of(model, pieces, scope)]
-        scales = [1.0 if g is None else last.scales[last.labels.groups[g]] for g in groups]
-
-    names = _distinct_names(model, pieces, scope)
-    for piece, name in zip(pieces, names, strict=True):
+    groups: list[int | None] = [None] * len(pieces)
+    if clip_by:
+        groups = [slot.group for slot in clip_by.slots_of(model, pieces, scope)]
+    for piece, name in zip(pieces, _distinct_names(model, pieces, scope), strict=True):
         piece.name = name
+    places = _places_of(unlabelled, groups, hops)
+
     labels = Labels(ByName("parameters", "track"), None)
     labels.agree(model, pieces, scope, hops)
     columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
     plan = Plan(model, pieces, scope, columns, labels)
-    shards, idle, _ = fetch(model)
-    gradients = Gradients(model, plan, plan.cut(shards), idle)
-    norms = measure(gradients, order, replicas=replicas_of(gradients, order))
-    total, *values = norms.values.tolist()
-
-    # The relative error that writing to the coarsest of the gradients may have caused.
-    rounding = max((torch.finfo(dtype).eps for dtype in gradients.batches.dtypes), default=0.0)
-    mine = _Facts(
-        {name: (scope.stage, index) for index, name in enumerate(names)},
-        dict(zip(names, scales, strict=True)),
-        last is not None,
-        rounding,
-    )
-    facts = collectives.spread(mine, hops, _merge)
-    # In-place changes that torch keeps no count of would still show in the norm.
-    undo = last is not None and facts.unchanged and all(facts.scales.values())
-    if last and undo and not last.labels:
-        undo = math.isclose(total, last.total_norm * last.scale, rel_tol=facts.rounding + 2e-5)
-    by_name = {
-        name: norm / facts.scales[name] if undo else norm
-        for name, norm in zip(labels.tracked, values, strict=False)
-    }
-    title = f"Gradient norm {total:.4g}"
-    if last and undo and last.scale != 1:
-        title = f"Gradient norm {last.total_norm:.4g}, before it was clipped to {total:.4g}"
+    gradients = Gradients(model, plan, unlabelled.tensors, unlabelled.idle)
+    title, by_name = _norms_by_name(gradients, order, labels.tracked, places, last, hops)
 
     nonfinite = {name: norm for name, norm in by_name.items() if not math.isfinite(norm)}
     finite = sorted(((n, v) for n, v in by_name.items() if n not in nonfinite), key=lambda p: -p[1])
-    backward_order = sorted(nonfinite, key=facts.order.__getitem__, reverse=True)
-    verdict = blame.verdict(gradients, hops) if blame else NOBODY
+    backward_order = sorted(nonfinite, key=lambda name: places[name].order, reverse=True)
     lines = _table(title, {name: nonfinite[name] for name in backward_order}, finite, order, top)
+    buffers = sorted(exchange.union(spoilt_buffers(model.selection.roots), hops))
+    if buffers:
+        shown = ", ".join(map(printable, buffers[:3]))
+        lines.append(
+            f"{len(buffers)} buffers are not finite, and a skip does not mend them: {shown}"
+            f"{', ...' if len(buffers) > 3 else ''}"
+        )
+    found = verdict(blame.measurement(gradients), not nonfinite, hops) if blame else NOBODY
     return Explanation(
         list(nonfinite),
         finite[:top],
-        "\n".join([*lines, *verdict.lines]),
+        "\n".join([*lines, *found.lines]),
         next(iter(backward_order), None),
-        verdict.rank_norms,
-        verdict.ranks,
-        verdict.hosts,
+        found.rank_norms,
+        found.ranks,
+        found.hosts,
+        buffers,
     )
+
+
+class _Place(NamedTuple):
+    order: tuple[int, int]  # a parameter's stage, and its number there
+    group: int | None
+
+
+def _places_of(
+    gradients: Gradients, groups: list[int | None], hops: list[Hop]
+) -> dict[str, _Place]:
+    """By name, for the parameters of all ranks, except frozen ones."""
+    plan, stage, mine = gradients.plan, gradients.plan.route.scope.stage, []
+    with modes.no_overrides():
+        for index, (piece, param) in enumerate(zip(plan.pieces, gradients.parameters, strict=True)):
+            if param.requires_grad or gradients.tensors[index] is not None:
+                mine.append(((stage, index), groups[index], piece.name))
+    entries = sorted(exchange.union(mine, hops), key=lambda entry: entry[0])
+    return {name: _Place(order, group) for order, group, name in entries}
+
+
+def _norms_by_name(
+    gradients: Gradients,
+    order: float,
+    names: list[str],
+    places: dict[str, _Place],
+    last: LastClip | None,
+    hops: list[Hop],
+) -> tuple[str, dict[str, float]]:
+    """A title, and the norms from before the last clip if the gradients are what that has left.
+
+    Each replica undoes its own clip, and then they take the largest of their norms.
+    """
+    total, *values = measure(gradients, order).values.tolist()
+    now = {name: norm for name, norm in zip(names, values, strict=False) if name in places}
+    before, error, least_scale = now, math.inf, 1.0
+    if last and all(last.scales):
+        scales = [last.scale_for(places[name]) for name in now]
+        before = {name: now[name] / scale for name, scale in zip(now, scales, strict=True)}
+        # In-place changes that torch keeps no count of would still show in the norm.
+        expected, least_scale = last.own_norm * last.scales[0], min(last.scales)
+        error = 0 if last.by_group or total == expected else abs(total / (expected or 1) - 1)
+    # The relative error that writing to the coarsest of the gradients may have caused.
+    rounding = max((torch.finfo(dtype).eps for dtype in gradients.batches.dtypes), default=0.0)
+    facts = [total, error, rounding, -least_scale, *now.values(), *before.values()]
+    total, error, rounding, least_scale, *values = exchange.largest(facts, hops).tolist()
+
+    title = f"Gradient norm {total:.4g}"
+    if not (last and error <= rounding + 2e-5):
+        return title, dict(zip(now, values, strict=False))
+    if -least_scale != 1:
+        title = f"Gradient norm {last.total_norm:.4g}, before it was clipped to {total:.4g}"
+    return title, dict(zip(now, values[len(now) :], strict=True))
 
 
 def _distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]:
@@ -125,22 +178,6 @@ def _distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str
                 names[index] = f"parameters[{roots[piece.owner]}].{piece.name}"
     stage = f"stage{scope.stage}." if scope.pipelined else ""
     return [stage + name if name.startswith("parameters[") else name for name in names]
-
-
-class _Facts(NamedTuple):
-    order: dict[str, tuple[int, int]]  # each name's stage, and its place there
-    scales: dict[str, float]
-    unchanged: bool
-    rounding: float
-
-
-def _merge(many: list[_Facts]) -> _Facts:
-    order: dict[str, tuple[int, int]] = {}
-    for facts in many:
-        order.update({name: max(at, order.get(name, at)) for name, at in facts.order.items()})
-    scales = {name: scale for facts in many for name, scale in facts.scales.items()}
-    unchanged, rounding = all(f.unchanged for f in many), max(f.rounding for f in many)
-    return _Facts(order, scales, unchanged, rounding)
 
 
 def _table(

@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from .._base.warn import warn_once
-from .._ranks import collectives
+from .._ranks import collectives, exchange
 from .._ranks.axis import this_rank
 from .explain import Explanation
 
@@ -51,7 +51,7 @@ def announce(
     hops: list[collectives.Hop],
 ) -> None:
     """Every rank calls `on_skip`, after the last collective. The lowest one writes the log."""
-    writes = log is not None and collectives.spread(this_rank(), hops, min) == this_rank()
+    writes = log is not None and -exchange.largest([-this_rank()], hops) == this_rank()
     try:
         if on_skip is not None:
             on_skip(incident)
@@ -64,6 +64,8 @@ def _append(path: str | os.PathLike[str], incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}
+    if not record["nonfinite_buffers"]:
+        del record["nonfinite_buffers"]
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
     line = json.dumps(_strict({"time": time, **record}), allow_nan=False, default=str) + "\n"
     try:

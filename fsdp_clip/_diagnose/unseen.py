@@ -37,14 +37,30 @@ def unseen_weights(selection: Selection, seen: Iterable[Tensor]) -> Iterator[str
 
 
 def _held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Tensors in its attributes, also inside lists and dicts, which its own tables are."""
-    for name, value in vars(module).items():
-        items: Iterable[Any] = [(name, value)]
-        if isinstance(value, dict):
-            items = ((key if name[0] == "_" else f"{name}[{key!r}]", v) for key, v in value.items())
-        elif isinstance(value, (list, tuple)):
-            items = ((f"{name}[{index}]", each) for index, each in enumerate(value))
-        yield from ((key, each) for key, each in items if isinstance(each, Tensor))
+    """Tensors in its attributes, also inside lists and dicts, which its own tables are.
+
+    This runs no code of the attributes' own. To print a key whose memory is freed would crash the
+    process, and `isinstance` would wake up a proxy.
+    """
+    for name, value in list(vars(module).items()):
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            yield name, value
+        elif issubclass(kind, dict):
+            for key, each in list(dict.items(value)):
+                if issubclass(type(each), Tensor):
+                    yield _name_in(name, key), each
+        elif issubclass(kind, (list, tuple)):
+            items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+            for index, each in enumerate(items):
+                if issubclass(type(each), Tensor):
+                    yield _name_in(name, index), each
+
+
+def _name_in(container: str, key: object) -> str:
+    if type(key) is str and container in ("_parameters", "_buffers"):
+        return key
+    return f"{container}[{key!r}]" if type(key) in (str, int) else f"{container}[...]"
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:
@@ -69,4 +85,5 @@ def _gets_a_gradient(leaf: Tensor, known: set[int]) -> bool:
     stands_for = fsdp1.originals_of(leaf) if fsdp1.is_flat(leaf) else None
     if stands_for and not known.isdisjoint(map(id, stands_for)):
         return False
-    return leaf.grad is not None or getattr(leaf, "main_grad", None) is not None
+    with modes.no_overrides():
+        return leaf.grad is not None or leaf.__dict__.get("main_grad") is not None

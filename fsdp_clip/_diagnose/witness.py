@@ -1,96 +1,120 @@
-"""For `validate`: gather one gradient whole, and boil it down to a few comparable numbers."""
+"""For `validate`: boil each gradient down to a few numbers, a block at a time.
+
+Note [Witnesses]
+  A witness is a row of float64 numbers that add up over the shards of a gradient. So no gradient
+  is gathered, and the memory needed is that of one block. Its projections on random directions move
+  by about the distance between two gradients, so they catch a changed sign or order, which a norm
+  would miss. The directions are the same on every rank, and differ from shard to shard.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from .._base import devices
+from .._base.devices import CPU, move
 from .._ranks import collectives
 from .._ranks.layout import Layout
 from .._ranks.route import Route
 
-RELATIVE = 1e-5  # replicas this close cannot move the norm beyond its promised accuracy
-_BLOCK, _PROJECTIONS = 2**16, 4
-_REDUCE = {"sum": "sum", "avg": "mean", "max": "amax", "min": "amin"}
+_ROW, _BLOCK = 2**12, 2**20  # elements to a direction, and to copy at a time
 
-Sighting = tuple[float, int]  # a projection, and the rank that saw it
+# The columns of a witness.
+PROJECTIONS = slice(0, 4)
+POWER = 4  # the sum of |x| ** order, or for order inf the largest |x|
+SQUARES, POSITIVE_SQUARES, SUM, ABSOLUTE_SUM, COUNT = range(5, 10)
+CUT = 10  # alike for two gradients only if they are cut into shards alike
+WIDTH = 11
 
 
-class Witness(NamedTuple):
-    """What some ranks saw of one gradient.
+class Witnesses:
+    """Makes the witnesses of this rank's shards."""
 
-    Its projections on random directions move by about the distance between two gradients, so
-    they catch a changed sign or order, which a norm would miss.
+    def __init__(self, route: Route, home: torch.device, order: float) -> None:
+        self._route, self._home, self._order = route, home, order
+        self._dtype = devices.widest(home)
+        self._directions = self._draw(_ROW, seed=0)
+
+    def _draw(self, rows: int, seed: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        shape = rows, PROJECTIONS.stop
+        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
+        return move(drawn, self._home).to(self._dtype)
+
+    def of(self, grad: Tensor | None, layout: Layout) -> Tensor:
+        """Partial gradients are completed here, so the ranks that hold their terms must call too."""
+        witness = torch.zeros(WIDTH, dtype=self._dtype, device=self._home)
+        if grad is None or not grad.numel():
+            return witness
+        place = 0
+        for axis in layout.split:
+            if axis not in layout.marked:
+                place = place * axis.size + axis.position
+        spans = list(_spans(grad.shape, _BLOCK))
+        rows = [math.ceil(count / _ROW) for _, count in spans]
+        # Each row of a block meets the same directions, with random factors of its own.
+        factors = self._draw(sum(rows), seed=1 + place).split(rows)
+        if grad.layout is not torch.strided:
+            grad = grad.to_sparse().to(torch.promote_types(grad.dtype, devices.widest(grad.device)))
+        for (index, _), own in zip(spans, factors, strict=True):
+            self._add(self._values(_block(grad, index), layout), own, witness)
+        witness[COUNT].fill_(grad.numel())
+        witness[CUT].fill_(hash((place, *grad.shape)) % 2**10)
+        return witness
+
+    def _values(self, block: Tensor, layout: Layout) -> Tensor:
+        """A flat and real copy. Complex numbers count by their moduli."""
+        wide = self._dtype.to_complex() if block.is_complex() else self._dtype
+        values = torch.empty(block.shape, dtype=wide, device=self._home)
+        values = values.copy_(move(block, self._home)).view(-1)
+        for axis, operation in layout.partial:
+            hop = axis, self._route.device_for(axis, self._home)
+            real = torch.view_as_real(values).view(-1) if values.is_complex() else values
+            real.copy_(collectives.reduce_terms(real, hop, operation))
+        return values.abs() if values.is_complex() else values
+
+    def _add(self, values: Tensor, factors: Tensor, witness: Tensor) -> None:
+        rows = torch.nn.functional.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW)
+        witness[PROJECTIONS] += (rows @ self._directions * factors).sum(0)
+        sizes, positive = values.abs(), values.clamp(min=0)
+        sums = values.dot(values), positive.dot(positive), values.sum(), sizes.sum()
+        witness[SQUARES:COUNT] += torch.stack(sums)
+        if math.isinf(self._order):  # for -inf, the largest inverse
+            peak = sizes.amax() if self._order > 0 else sizes.amin().reciprocal()
+            witness[POWER] = witness[POWER].maximum(peak)
+        else:
+            witness[POWER] += (sizes.pow_(self._order) if self._order else sizes != 0).sum()
+
+
+def norm_from(power: float, order: float) -> float:
+    """Of a gradient that is not empty."""
+    exponent = math.copysign(1, order) if math.isinf(order) else 1 / (order or 1)
+    return torch.tensor(power, dtype=torch.float64, device=CPU).pow(exponent).item()
+
+
+def _spans(shape: torch.Size, size: int) -> Iterator[tuple[tuple[range, ...], int]]:
+    """The ranges of the leading dims of each block, with its number of elements.
+
+    They follow from the shape alone, as equal gradients may lie unlike in memory.
     """
-
-    rank: int  # the lowest of those ranks; `name`, `norm` and `size` are as it saw them
-    name: str
-    norm: float | None  # None if it is empty, or counted on another stage
-    size: float  # its 2-norm
-    lowest: tuple[Sighting, ...]
-    highest: tuple[Sighting, ...]
-    nonfinite_rank: int | None
-
-    def merged(self, other: Witness) -> Witness:
-        ranks = [w.nonfinite_rank for w in (self, other) if w.nonfinite_rank is not None]
-        return (self if self.rank <= other.rank else other)._replace(
-            lowest=tuple(map(min, self.lowest, other.lowest)),
-            highest=tuple(map(max, self.highest, other.highest)),
-            nonfinite_rank=min(ranks, default=None),
-        )
-
-    def disagreeing_ranks(self) -> list[int]:
-        for (low, one), (high, another) in zip(self.lowest, self.highest, strict=True):
-            if high - low > RELATIVE * self.size + 1e-12:
-                return sorted([one, another])
-        return []
-
-    def matches(self, other: Witness) -> bool:
-        return not self.merged(other).disagreeing_ranks()
+    if shape.numel() <= size:
+        yield (), shape.numel()
+    elif (row := shape[1:].numel()) <= size:
+        for start in range(0, shape[0], size // row):
+            span = range(start, min(start + size // row, shape[0]))
+            yield (span,), len(span) * row
+    else:
+        for start in range(shape[0]):
+            for inner, count in _spans(shape[1:], size):
+                yield (range(start, start + 1), *inner), count
 
 
-def gather_whole(grad: Tensor | None, layout: Layout, route: Route, home: torch.device) -> Tensor:
-    """The gradient's elements from all its shards, flat, complex ones as their moduli."""
-    whole = torch.zeros(0, device=home) if grad is None else grad
-    if whole.is_sparse:
-        whole = whole.to(torch.promote_types(whole.dtype, devices.widest(whole.device)))
-    whole = devices.move(whole.to_dense(), home).flatten()
-    whole = whole.to(torch.promote_types(whole.dtype, devices.widest(home)))
-    for axis, operation in layout.partial:
-        device = route.device_for(axis, home)
-        terms = collectives.gather(whole.to(device), axis)
-        whole = getattr(terms, _REDUCE[operation])(0)
-    whole = whole.abs() if whole.is_complex() else whole.to(devices.widest(whole.device))
-    for axis in layout.split:
-        if axis not in layout.marked:
-            device = route.device_for(axis, home)
-            whole = torch.cat(collectives.gather_uneven(whole.to(device), axis))
-    return whole
-
-
-def witness(whole: Tensor, name: str, rank: int, order: float, counts: bool) -> Witness:
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(whole)
-
-    directions = draw(min(_BLOCK, len(whole)), _PROJECTIONS)
-    projections = whole.new_zeros(_PROJECTIONS)
-    for block in whole.split(_BLOCK):
-        projections += (block @ directions[: len(block)]) * draw(_PROJECTIONS).sign()
-    finite = bool(whole.isfinite().all())
-    seen = tuple((value if finite else 0.0, rank) for value in projections.tolist())
-    norm = vector_norm(whole, order).item() if counts and whole.numel() else None
-    size = vector_norm(whole).item()
-    return Witness(rank, name, norm, size, seen, seen, None if finite else rank)
-
-
-def norm_of_norms(norms: Sequence[float], order: float) -> float:
-    if not norms:
-        return 0.0
-    return vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), order).item()
+def _block(grad: Tensor, index: tuple[range, ...]) -> Tensor:
+    narrow = Tensor.narrow_copy if grad.is_sparse else Tensor.narrow
+    for dim, span in enumerate(index):
+        grad = narrow(grad, dim, span.start, len(span))
+    return grad.to_dense() if grad.is_sparse else grad

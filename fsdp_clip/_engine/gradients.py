@@ -20,6 +20,7 @@ from .batches import Batches
 from .buffer import Columns
 from .labels import Labels
 from .plan import Plan, plan_for
+from .weights import measurable
 
 
 class Fetched(NamedTuple):
@@ -93,10 +94,11 @@ class Gradients:
         tensors = [tensor if is_chosen else None for tensor, is_chosen in pairs]
         return Batches(self.plan.sections, tensors, self.foreach)
 
-    def weights(self) -> list[Tensor | None]:
+    def weights(self, order: float) -> list[Tensor | None]:
         """Like `tensors`, for the parameters' own values."""
-        shards = [None if p.is_meta else fsdp1.shard_of(p) for p in self.model.parameters]
-        return self.plan.cut(dtensor.locals_of(shards))
+        with modes.no_overrides():
+            shards = [dtensor.local_of(fsdp1.shard_of(param)) for param in self.model.parameters]
+        return self.plan.cut([measurable(shard, order) for shard in shards])
 
 
 def gradients_of(

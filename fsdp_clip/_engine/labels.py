@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from .._model.model import Model
 from .._model.pieces import Piece
 from .._model.tree import MOST_PLANS
-from .._ranks import collectives
-from .._ranks.axis import this_rank
+from .._ranks import collectives, exchange
 from .._ranks.layout import Layout, Scope
 from .buffer import Slot
 from .labelers import ByMembers, ByName, labeler_for
@@ -20,6 +19,7 @@ from .labelers import ByMembers, ByName, labeler_for
 Labeler = ByName | ByMembers | None
 # Copies of one tied weight share this: the stages that hold it, and its number among their ties.
 Tie = tuple[tuple[int, ...], int]
+_NUMBER = re.compile(r"(\d+)")
 
 
 class _Copy(NamedTuple):
@@ -36,7 +36,7 @@ class Labels:
     clip_by: Labeler
     tracked: list[str] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
-    ranks: set[int] = field(default_factory=set)  # those that have agreed
+    ranks: set[int] | None = None  # those that have agreed, if the labels outlast the call
     joined: dict[str, str] = field(default_factory=dict)  # groups that tied weights made one
     factors: dict[tuple[Tie, str | None], float] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class Labels:
         self, model: Model, pieces: list[Piece], scope: Scope, hops: list[collectives.Hop]
     ) -> None:
         """Learn the other ranks' labels. What is wrong on one rank raises on all of them."""
-        mine: set[tuple[str, Any]] = {("rank", this_rank())} if hops else set()
+        mine: set[tuple[str, Any]] = set()
         try:
             for kind, labeler in (("tracked", self.track), ("group", self.clip_by)):
                 if labeler:
@@ -79,13 +79,12 @@ class Labels:
                 raise
             mine.add(("error", (isinstance(error, TypeError), str(error))))
         found: dict[str, set[Any]] = {}
-        for kind, value in collectives.spread_set(mine, hops):
+        for kind, value in exchange.union(mine, hops):
             found.setdefault(kind, set()).add(value)
         if "error" in found:
             is_type_error, message = min(found["error"])
             raise (TypeError if is_type_error else ValueError)(message)
         self._settle_ties(sorted(found.get("copy", ()), key=lambda c: (c.tie, c.stage, c.name)))
-        self.ranks = found.get("rank", set())
         self.tracked = _in_natural_order(found.get("tracked", ()))
         self.groups = _in_natural_order(map(self._group, found.get("group", ())))
 
@@ -130,6 +129,8 @@ class Labels:
 
     def check_ranks(self, layouts: Sequence[Layout]) -> None:
         """Raise if a mark has brought in ranks that have not agreed."""
+        if self.ranks is None:
+            return
         for axis in (axis for layout in layouts for axis in layout.marked):
             if not (axis.foreign or axis.ranks <= self.ranks):
                 raise _gained(f"a mark over {axis}")
@@ -160,7 +161,8 @@ def _in_natural_order(labels: Iterable[str | None]) -> list[str]:
     """Sorts layers.2 before layers.10."""
 
     def key(label: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"(\d+)", label)
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)], label
+        parts: list[Any] = _NUMBER.split(label)
+        parts[1::2] = map(int, parts[1::2])
+        return parts, label
 
     return sorted({label for label in labels if label is not None}, key=key)

@@ -29,6 +29,7 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.flo
 
 class Norms(NamedTuple):
     values: Tensor  # by column, on the gradients' device, in its widest dtype, and ours to keep
+    own: Tensor  # those of this replica. They are `values` itself unless replicas have compared.
     columns: Columns
     dtype: torch.dtype  # in which the caller gets them
     largest: float  # above this a norm counts as not finite, on all ranks alike
@@ -36,9 +37,6 @@ class Norms(NamedTuple):
     @property
     def total(self) -> Tensor:
         return self.values[self.columns.total.start]
-
-    def of(self, columns: range) -> Tensor:
-        return self.values[columns.start : columns.stop]
 
 
 def total_norm(
@@ -73,17 +71,24 @@ def check_order(route: Route, order: float) -> None:
 
 
 def measure(
-    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain = ()
+    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain | None = None
 ) -> Norms:
-    """The norm for each column. The ranks along `replicas` take the largest of theirs."""
+    """The norm for each column. The ranks along `replicas` take the largest of theirs.
+
+    In a pipeline, either all stages pass `replicas` or none, but it may be empty on some.
+    """
     powers, columns = _reduced_powers(gradients, order, skip, replicas), gradients.plan.columns
+    values = own = powers.pow(1 / order if 0 < order < math.inf else 1)
+    if len(values) > columns.length:
+        values, own = values.chunk(2)
     # Only a sync could tell an accelerator's float32 stage that another one has float64.
     is_double = all_know = gradients.is_double
     if columns.float64:
         all_know = devices.is_host(gradients.device) and bool(powers[columns.float64.start])
         is_double = is_double or all_know
     return Norms(
-        powers.pow(1 / order if 0 < order < math.inf else 1),
+        values,
+        own,
         columns,
         torch.float64 if is_double else torch.float32,
         _LARGEST[torch.float64 if all_know else torch.float32],
@@ -91,9 +96,12 @@ def measure(
 
 
 def _reduced_powers(
-    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain = ()
+    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain | None = None
 ) -> Tensor:
-    """The whole model's power for each column. The next call may overwrite it."""
+    """The whole model's power for each column. The next call may overwrite it.
+
+    If replicas may have compared theirs, it is twice as long, and this replica's own come last.
+    """
     plan, home = gradients.plan, gradients.device
     route, columns = plan.route, plan.columns
     buffer = devices.kept(
@@ -104,7 +112,7 @@ def _reduced_powers(
             row.zero_()
     first_row = buffer.rows[0]
     if order > 0:
-        _add_powers(buffer, plan, _batches_to_measure(gradients), order)
+        _add_powers(buffer, plan, _batches_to_measure(gradients, order), order)
     else:
         check_order(route, order)
         _write_unsharded_norms(first_row, gradients, order)
@@ -118,20 +126,23 @@ def _reduced_powers(
     if order > 0:
         for axis in route.common:
             powers = _reduce(powers, buffer, route, axis, maximum)
-    for axis in replicas:
-        powers = _reduce(powers, buffer, route, axis, maximum=True)
+    if replicas or (replicas is not None and route.between_stages):
+        own = powers.clone()
+        for axis in replicas:
+            powers = _reduce(powers, buffer, route, axis, maximum=True)
+        powers = torch.cat([powers, move(own, powers.device)])
     if route.between_stages:
         powers = _reduce(powers, buffer, route, route.between_stages, maximum)
     return powers if powers is first_row else move(powers, home)
 
 
-def _batches_to_measure(gradients: Gradients) -> list[Batch]:
+def _batches_to_measure(gradients: Gradients, order: float) -> list[Batch]:
     plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders
     if plan.has_partial:
         sections = plan.sections + plan.outsider_sections
         batches = partial.whole_batches(sections, gradients.tensors, gradients.foreach)
     if plan.columns.weights:
-        batches += partial.whole_batches(plan.weight_sections, gradients.weights(), None)
+        batches += partial.whole_batches(plan.weight_sections, gradients.weights(order), None)
     return batches
 
 
@@ -189,7 +200,7 @@ def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> N
     plan = gradients.plan
     sources = [(plan.sections + plan.outsider_sections, gradients.tensors)]
     if plan.columns.weights:
-        sources.append((plan.weight_sections, gradients.weights()))
+        sources.append((plan.weight_sections, gradients.weights(order)))
     by_slot: dict[int, list[Tensor]] = {}
     for sections, tensors in sources:
         for section in sections:

@@ -10,11 +10,17 @@ from .._ranks.layout import REPLICA
 from .._torch import modes
 from .._torch.classes import DTensor
 from .._torch.dtensor import local_of, locals_of
+from . import elsewhere
 from .gradients import Gradients
 
 _CURE = (
     "Clip between backward and zero_grad, and pass the module rather than a list of its "
     "parameters: fully_shard swaps them for gradless copies in every forward."
+)
+NO_GRADIENT = f"No gradient to clip: every `.grad` is None. {_CURE}"
+_COPIES = (
+    "Some trainable parameters have no gradient and are not sharded like the DTensors beside "
+    f"them, so the norm may be too small. {_CURE}"
 )
 
 
@@ -27,10 +33,30 @@ def warn_if_missed(gradients: Gradients, pipelined: bool) -> None:
             warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
     elif gradients.idle:
         with modes.no_overrides():
-            _look_at_missing(gradients, pipelined)
+            complaint = _look_at_missing(gradients, pipelined)
+        if complaint:
+            warn_once(complaint)
 
 
-def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
+def check_none_is_kept_aside(gradients: Gradients) -> None:
+    """For a call that guards a step, which would go ahead on gradients that it has not seen."""
+    idle = [gradients.model.parameters[position] for position in gradients.idle]
+    with modes.no_overrides():
+        if cause := elsewhere.kept_aside(idle, len(idle) == len(gradients.model.parameters)):
+            raise RuntimeError(cause)
+
+
+def out_of_sight(gradients: Gradients) -> str | None:
+    """For `validate`: why this rank's norm leaves gradients out, if it does."""
+    idle = _idle_parameters(gradients)
+    are_all = len(idle) == gradients.model.own_count
+    if cause := elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, are_all):
+        return cause
+    is_list = bool(gradients.model.selection.tensors)  # a module would lead to the shards
+    return _COPIES if is_list and _has_unsharded_copies(gradients) else None
+
+
+def _look_at_missing(gradients: Gradients, pipelined: bool) -> str | None:
     idle = _idle_parameters(gradients)
     # Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient.
     requiring = [p for p, shard in zip(idle, locals_of(idle), strict=True) if shard.requires_grad]
@@ -39,23 +65,19 @@ def _look_at_missing(gradients: Gradients, pipelined: bool) -> None:
             "replicate() has replaced these tensor-parallel parameters with shards that no module "
             "lists, and their gradients went there. Use DDP or fully_shard in its place."
         )
-    if any(getattr(param, "main_grad", None) is not None for param in idle):
-        warn_once(
-            "Some parameters keep their gradient in `main_grad`, which is neither measured nor "
-            "clipped. Assign it to `.grad` first, or use your framework's own clipping."
-        )
-    elif len(gradients.idle) == len(gradients.model.parameters) and not any(map(_is_weight, idle)):
-        warn_once(
+    are_all = len(idle) == gradients.model.own_count
+    if cause := elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, are_all):
+        return cause
+    if len(gradients.idle) == len(gradients.model.parameters) and not any(map(_is_weight, idle)):
+        return (
             "No gradient to clip: these tensors look like gradients themselves, and have no "
             "`.grad`. Pass the module, or its parameters."
         )
-    elif found_nothing(gradients, pipelined):
-        warn_once(f"No gradient to clip: every `.grad` is None. {_CURE}")
-    elif any(param.requires_grad for param in idle) and _has_unsharded_copies(gradients):
-        warn_once(
-            "Some trainable parameters have no gradient and are not sharded like the DTensors "
-            f"beside them, so the norm may be too small. {_CURE}"
-        )
+    if found_nothing(gradients, pipelined):
+        return NO_GRADIENT
+    if any(param.requires_grad for param in idle) and _has_unsharded_copies(gradients):
+        return _COPIES
+    return None
 
 
 def _idle_parameters(gradients: Gradients) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -75,7 +75,8 @@ class Plan:
         self.outsider_sections = self._sections(range(self.own_count, len(pieces)))
         self.weight_sections = []
         if self.columns.weights:
-            self.weight_sections = self._sections(range(self.own_count), of_weights=True)
+            values = [index for index in range(self.own_count) if not pieces[index].is_packed]
+            self.weight_sections = self._sections(values, of_weights=True)
         # The parts of FSDP1's flat parameters to cut out, as their padding need not be zero.
         self._spans = [
             (index, *piece.span)
@@ -103,7 +104,7 @@ class Plan:
             units = [ref() for ref in self.absent_units]
             check_reduced(units, fsdp1.flats_of(units))
 
-    def _sections(self, indices: range, of_weights: bool = False) -> list[Section]:
+    def _sections(self, indices: Iterable[int], of_weights: bool = False) -> list[Section]:
         sections: dict[Layout, Section] = {}
         section = None
         for index in indices:
@@ -193,6 +194,8 @@ def _common_span(first: Piece, second: Piece) -> tuple[int, int] | None:
     if not (first.span and second.span):
         return None
     if first.position != second.position or first.layout != second.layout:
+        return None
+    if first.is_packed != second.is_packed:
         return None
     (start, length), (next_start, next_length) = first.span, second.span
     if length == 0:  # it lies on other ranks

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from .._base.warn import warn_once
 from .._ranks import collectives
-from .._ranks.axis import axis_of, world
+from .._ranks.axis import axis_of, world_size
 from .._ranks.cover import Chain
 from .._torch import ddp
 from .gradients import Gradients
 
+_AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
 
-def _under_join(gradients: Gradients) -> set[frozenset[int]]:
+
+def _joined_units(gradients: Gradients) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
     units = (unit for wrapper in gradients.model.wrappers for unit in wrapper.units)
-    return {axis_of(ddp.group_of(unit)).ranks for unit in units if ddp.is_under_join(unit)}
+    return list(filter(ddp.is_under_join, units))
+
+
+def _under_join(gradients: Gradients) -> set[frozenset[int]]:
+    return {axis_of(ddp.group_of(unit)).ranks for unit in _joined_units(gradients)}
 
 
 def replicas_of(gradients: Gradients, order: float) -> Chain:
@@ -29,9 +38,9 @@ def hops_of(gradients: Gradients) -> list[collectives.Hop]:
 
 
 def check_skip_can_reach(gradients: Gradients) -> None:
-    route, everyone = gradients.plan.route, world()
+    route = gradients.plan.route
     named = route.everyone or any(layout.axes or layout.mesh for layout in gradients.plan.layouts)
-    if not named and everyone and everyone.size > 1:
+    if not named and world_size() > 1:
         raise ValueError(
             "`skip` has to reach every rank that holds the model, but these parameters name no "
             "group. Pass process_group to the GradClipper, or build it from the DDP module."
@@ -39,5 +48,25 @@ def check_skip_can_reach(gradients: Gradients) -> None:
     if _under_join(gradients):
         raise ValueError(
             "`skip` cannot reach ranks that have run out of data under DDP's Join. Leave it out, "
-            "or give every rank the same number of batches."
+            f"or give every rank the same number of batches. {_AFTER_JOIN}"
+        )
+
+
+def warn_if_ranks_are_left_out(gradients: Gradients) -> None:
+    """For a decision that is meant for all ranks. Separate jobs look the same, so it only warns."""
+    route = gradients.plan.route
+    if route.scope.whole is None and route.reached < world_size():
+        groups = " and ".join(map(str, dict.fromkeys(route.everyone))) or "no other rank"
+        warn_once(
+            f"This GradClipper's decision to skip reaches only {route.reached} of {world_size()} "
+            f"ranks: from here, {groups}. If the others hold this model too, as along a "
+            "sequence-parallel axis, they would step while these skip. Pass process_group, with "
+            "all the ranks that hold this model.",
+            never_raise=True,
+        )
+    if any(map(ddp.has_left_a_join, _joined_units(gradients))):
+        warn_once(
+            "DDP still looks as it does under Join, so each replica decides alone whether to "
+            f"skip. {_AFTER_JOIN}",
+            never_raise=True,
         )

@@ -27,11 +27,12 @@ from .._engine.gradients import Gradients, gradients_of, named_gradients
 from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
 from .._engine.labels import Labels
 from .._engine.measure import Norms, check_order, measure
-from .._engine.missed import check_list_is_current, warn_if_missed
+from .._engine.missed import check_list_is_current, check_none_is_kept_aside, warn_if_missed
 from .._engine.scale import scale_, scale_groups_
 from .._model.model import Model
 from .._model.selection import Parameters, Selection
-from .._ranks.axis import Group
+from .._ranks import exchange
+from .._ranks.axis import Group, this_rank
 from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
@@ -43,6 +44,7 @@ from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
 from .record import Outcome, record, stamp_of
 from .result import ClipResult
+from .spikes import SpikeRate
 from .state import State
 
 _FIXED_OPTIONS = frozenset(
@@ -54,6 +56,7 @@ _FIXED_OPTIONS = frozenset(
 class _LastStep(NamedTuple):
     result: ClipResult
     stamp: object  # of the gradients that it left
+    own_norms: Tensor  # this replica's, by column
 
 
 class GradClipper:
@@ -129,8 +132,9 @@ class GradClipper:
             self._use_labels(labels)
         self.max_norm, self.skip_above = max_norm, skip_above
         if blame:
-            self._blame = Blame()
-            self._blame.follow(Model(self._selection, checked=False))
+            self._blame, model = Blame(self._selection), Model(self._selection, checked=False)
+            self._blame.follow(model)
+            self._blame.follow_from_next_forward(model)
 
     def _configure(
         self,
@@ -148,6 +152,7 @@ class GradClipper:
         self._blame = None
         self._last: _LastStep | None = None
         self._tried: tuple[object, ...] = ()
+        self._spikes = SpikeRate()
         self._use_labels(None)
 
     def _agree_on(self, labels: Labels, scope: Scope) -> None:
@@ -160,7 +165,9 @@ class GradClipper:
         idle = named_gradients(model, scope, grads=[None] * len(model.parameters))
         route = idle.plan.route
         check_order(route, self._order)
-        labels.agree(model, idle.plan.pieces, scope, route.hops(idle.device, route.everyone))
+        hops = route.hops(idle.device, route.everyone)
+        labels.agree(model, idle.plan.pieces, scope, hops)
+        labels.ranks = exchange.union([this_rank()], hops)
         if labels.clip_by and not labels.groups:
             raise ValueError(
                 "clip_by puts no parameter in any group, so nothing would be clipped. Check the "
@@ -220,7 +227,7 @@ class GradClipper:
         Args:
             skip: True on any rank skips on all. Every rank passes it, or none does.
         """
-        result, _ = self._clip(self._gradients((), skip), None, skip, sync=False)
+        result, _ = self._clip(self._gradients(None, skip), None, skip, sync=False)
         return result
 
     @entry_point
@@ -251,7 +258,8 @@ class GradClipper:
             stepping.step_unless(optimizers, result.skipped if skipped is None else skipped)
         if scaled:
             scaled.note_gradients()
-        self._last = _LastStep(result, stamp_of(gradients))  # fused optimizers write to gradients
+        if self._last:  # fused optimizers write to the gradients
+            self._last = self._last._replace(stamp=stamp_of(gradients))
         return result
 
     @entry_point
@@ -286,16 +294,17 @@ class GradClipper:
         Call it before `zero_grad`. After a clip, it gives the norms from before that clip.
         """
         whole_number(top, "top", 0)
-        model = Model(self._selection)
-        gradients = self._gradients_of(model, has_skip=False)
-        warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
+        scope = Scope.of(*self._process_groups)
+        model = Model(self._selection, pipelined=scope.pipelined)
+        gradients = self._gradients_of(model, scope, steps=False, has_skip=False)
+        warn_if_missed(gradients, scope.pipelined)
         last = None
         if self._last and self._last.stamp == stamp_of(gradients):
-            result = self._last.result
-            scales = {group: scale.item() for group, scale in result.scales.items()}
-            labels = self._labels if self._groups else None
-            last = LastClip(result.total_norm.item(), result.scale.item(), labels, scales)
-        return explain(model, gradients.plan.route.scope, self._order, top, last, self._blame)
+            result, own_norm = self._last.result, self._last.own_norms[0].item()
+            scales = [scale.item() for scale in result.scales.values() or [result.scale]]
+            last = LastClip(result.total_norm.item(), own_norm, scales, bool(self._groups))
+        clip_by = self._labels if self._groups else None
+        return explain(model, scope, self._order, top, last, clip_by, self._blame)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The counts and the rules' states, as CPU tensors that are equal on all ranks."""
@@ -305,15 +314,14 @@ class GradClipper:
         """Resume from `state`. If it does not fit, this raises and changes nothing."""
         self._state.load(state)
 
-    def _gradients_of(self, model: Model, has_skip: bool) -> Gradients:
-        scope = Scope.of(*self._process_groups)
+    def _gradients_of(self, model: Model, scope: Scope, steps: bool, has_skip: bool) -> Gradients:
         columns = Columns.of(
             pipelined=scope.pipelined,
             tracked=len(self._tracked),
             groups=len(self._groups),
             weights=self._track_weights,
-            # Another stage may have outsiders, and all must reduce the same columns.
-            outsiders=model.own_count < len(model.parameters) or scope.pipelined,
+            # Another rank's optimizers may have outsiders, and all must reduce the same columns.
+            outsiders=steps or scope.pipelined,
             skip=has_skip,
         )
         return gradients_of(
@@ -321,17 +329,19 @@ class GradClipper:
         )
 
     def _gradients(
-        self, optimizers: Sequence[Optimizer], skip: object, scaled: bool = False
+        self, optimizers: Sequence[Optimizer] | None, skip: object, scaled: bool = False
     ) -> Gradients:
         """This step's gradients. Whatever is wrong with the call raises here."""
-        held = list(parameters_in(optimizers))
-        model = Model(self._selection, held)
+        held, scope = list(parameters_in(optimizers or ())), Scope.of(*self._process_groups)
+        model = Model(self._selection, held, pipelined=scope.pipelined)
+        gradients = self._gradients_of(model, scope, optimizers is not None, skip is not None)
+        if optimizers is not None and gradients.idle:
+            check_none_is_kept_aside(gradients)
         stepping.check_outsiders(model, held, scaled)
-        gradients = self._gradients_of(model, has_skip=skip is not None)
         check_order(gradients.plan.route, self._order)
         if self._selection.tensors and gradients.idle:
             check_list_is_current(gradients)
-        warn_if_missed(gradients, gradients.plan.route.scope.pipelined)
+        warn_if_missed(gradients, scope.pipelined)
         if skip is not None:
             reach.check_skip_can_reach(gradients)
         return gradients
@@ -351,20 +361,22 @@ class GradClipper:
             self._try_rules(limit, gradients.device)
             scaled.unscale_()
         listening = self._on_skip is not None or self._incident_log is not None
-        replicas: Chain = ()
+        replicas: Chain | None = None
         if listening or skip is not None:
+            reach.warn_if_ranks_are_left_out(gradients)
             replicas = reach.replicas_of(gradients, self._order)
         norms = measure(gradients, self._order, flag, replicas)
 
         outcome = self._settle(norms, limit, gradients.device)
         result = outcome.result
         if self._blame:
-            self._blame.close_step()
-            self._blame.follow(gradients.model)
+            self._blame.close_step(gradients)
         if scaled:
             scaled.report(~outcome.finite)
         sync = sync or listening or self._patience is not None
-        streak = self._state.consecutive_skips() if sync else None
+        streak = self._read_streak(outcome) if sync else None
+        if not sync and self._skip_above is not None and devices.is_host(gradients.device):
+            self._read_streak(outcome)  # for the rate of spikes, as it is free
         if streak:
             self._last = None  # `on_skip` may call `explain`, or raise
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
@@ -379,8 +391,18 @@ class GradClipper:
             scale_groups_(gradients, outcome.scales)
         elif not only_measures(limit):
             scale_(gradients.batches, outcome.scales)
-        self._last = _LastStep(result, stamp_of(gradients))
+        self._last = _LastStep(result, stamp_of(gradients), norms.own)
         return result, None if streak is None else streak > 0
+
+    def _read_streak(self, outcome: Outcome) -> int:
+        """How many steps in a row have been skipped. This is the step's one host sync."""
+        streak = self._state.consecutive_skips()
+        if self._skip_above is None:
+            return int(streak)
+        is_spike = outcome.finite & (outcome.result.total_norm > outcome.skip_limit)
+        count, was_spike = divmod(int(2 * streak + is_spike), 2)
+        self._spikes.add(bool(count and was_spike))
+        return count
 
     def _settle(self, norms: Norms, limit: limits.Limit, device: torch.device) -> Outcome:
         """Decide, and enter the decision in the state."""
@@ -406,7 +428,9 @@ class GradClipper:
         """Every rank must call this."""
         outsiders = gradients.model.parameters[gradients.model.own_count :]
         model = Model(self._selection, outsiders, checked=False)
-        explanation = explain(model, gradients.plan.route.scope, self._order, 10, None, self._blame)
+        explanation = explain(
+            model, gradients.plan.route.scope, self._order, 10, None, None, self._blame
+        )
         norm, limit = outcome.result.total_norm.item(), float(outcome.skip_limit)
         reason = incidents.reason_for(bool(outcome.finite), norm, limit, loss_scale)
         return Incident(self._state.steps(), reason, norm, limit, explanation)
@@ -457,7 +481,8 @@ class GradClipper:
         if state.get("labels"):
             self._use_labels(Labels.from_plain(state["labels"]))
         if state.get("blame"):
-            self._blame = Blame()
+            self._blame = Blame(self._selection)
+            self._blame.follow_from_next_forward(None)
         self.max_consecutive_skips = state["max_consecutive_skips"]
         self.max_norm, self.skip_above = state["limits"]
         self.load_state_dict(state["state"])

@@ -17,7 +17,8 @@ from .state import State
 
 class Decision(NamedTuple):
     thresholds: Tensor  # one for each group, or one in all
-    scales: Tensor
+    scales: Tensor  # for this replica
+    least_scales: Tensor  # for the replica with the largest norms; mostly `scales` itself
     skip_limit: float | Tensor
     finite: Tensor  # the flags are 0-dim
     accepted: Tensor
@@ -28,7 +29,8 @@ class Decision(NamedTuple):
 def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: State) -> Decision:
     columns = norms.columns
     total = norms.total
-    own = norms.of(columns.groups or columns.total)
+    clipped = columns.groups or columns.total
+    shared = norms.values[clipped.start : clipped.stop]
     scalable = accepted = finite = total <= norms.largest
     if columns.outsiders:
         scalable = accepted = finite = finite & (norms.values[columns.outsiders.start] < math.inf)
@@ -48,16 +50,25 @@ def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: S
     clip_state: RuleState = {}
     usable: Tensor | None
     if isinstance(limit, Rule):
-        thresholds, clip_state = limits.run(limit, own, state.clip_rule)
-        scales = torch.where(thresholds < own, thresholds / (own + limit._epsilon), 1)
+        thresholds, clip_state = limits.run(limit, shared, state.clip_rule)
         usable = (thresholds >= 0).all()
     else:
-        thresholds = limits.as_vector(limit, own)
-        scales = coefficient(thresholds, own)
+        thresholds = limits.as_vector(limit, shared)
         # A tensor on an accelerator cannot be checked beforehand, and NaN must not get through.
         given = limit if isinstance(limit, list) else [limit]
         usable = ~thresholds.isnan().any() if any(map(torch.is_tensor, given)) else None
     if usable is not None:
         scalable, accepted = scalable & usable, accepted & usable
-    scales = torch.where(scalable, scales, limits.as_vector(1.0, own))
-    return Decision(thresholds, scales, skip_limit, finite, accepted, clip_state, skip_state)
+
+    scales = least = _scales(limit, thresholds, shared, scalable)
+    if norms.own is not norms.values:  # as under local SGD, where replicas differ for good reason
+        scales = _scales(limit, thresholds, norms.own[clipped.start : clipped.stop], scalable)
+    return Decision(thresholds, scales, least, skip_limit, finite, accepted, clip_state, skip_state)
+
+
+def _scales(limit: limits.Limit, thresholds: Tensor, norms: Tensor, scalable: Tensor) -> Tensor:
+    if isinstance(limit, Rule):
+        scales = torch.where(thresholds < norms, thresholds / (norms + limit._epsilon), 1)
+    else:
+        scales = coefficient(thresholds, norms)
+    return torch.where(scalable, scales, limits.as_vector(1.0, norms))

@@ -34,6 +34,11 @@ from .._torch.optimizer_wrappers import layers_of
 from .._torch.tensors import stored_values, version_of
 
 _METHODS = ("scale", "unscale_", "step", "update")
+_NOT_UPDATED = (
+    "This optimizer has new gradients, but the loss scaler has not been updated since it last "
+    "unscaled them. Call scaler.update() in every step, also in one that you leave out. Under "
+    "Accelerate, always call optimizer.step(), which does nothing in a step that was skipped."
+)
 
 
 class _Stamp(NamedTuple):
@@ -102,7 +107,9 @@ class Ledger:
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         self.resume([optimizer], only_to_step=True)
-        if id(optimizer) not in internals.unscaled_optimizers(self.scaler):
+        if id(optimizer) in internals.unscaled_optimizers(self.scaler):
+            self._check_not_replaced(optimizer)
+        else:
             self._take_over(optimizer)
         result = self._plain["step"](optimizer, *args, **kwargs)
         self.note(parameters_in([optimizer]), None)  # a fused optimizer unscales as it steps
@@ -169,9 +176,6 @@ class Ledger:
         for param in parameters:
             self._notes[id(param)] = _Note(_stamp_of(param), self._losses, overflow)
 
-    def is_noted(self, param: Tensor) -> bool:
-        return id(param) in self._notes
-
     def is_unscaled(self, param: Tensor) -> bool:
         """Whether its gradient has been unscaled, and no backward has written to it since."""
         if (note := self._notes.get(id(param))) is None:
@@ -179,6 +183,25 @@ class Ledger:
         if note.losses < self._losses:
             return note.stamp == _stamp_of(param)
         return self._saw_loss or note.stamp.memory == _stamp_of(param).memory
+
+    def check_is_current(self, optimizer: Optimizer) -> None:
+        """Raise if a backward has come since the scaler recorded `optimizer` as unscaled."""
+        params = [param for param in parameters_in([optimizer]) if param.grad is not None]
+        if noted := [param for param in params if id(param) in self._notes]:
+            is_current = all(map(self.is_unscaled, noted))
+        else:  # that was before this ledger's time, and only a step shows it for sure
+            is_current = not (params and internals.has_stepped(self.scaler, optimizer))
+        if not is_current:
+            raise RuntimeError(_NOT_UPDATED)
+
+    def _check_not_replaced(self, optimizer: Optimizer) -> None:
+        """More lenient, for the scaler's own step: before that, a loop may well edit them."""
+        for param in parameters_in([optimizer]):
+            note = self._notes.get(id(param))
+            if note is None or note.losses == self._losses:
+                continue
+            if _stamp_of(param).memory not in (None, note.stamp.memory):
+                raise RuntimeError(_NOT_UPDATED)
 
     def has_strangers(self) -> bool:
         """Whether the scaler has unscaled an optimizer before this ledger could see which."""

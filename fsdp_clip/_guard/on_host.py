@@ -24,9 +24,10 @@ def settle(
     total = values[columns.total.start]
     finite = total <= norms.largest and all(values[i] < math.inf for i in columns.outsiders)
     accepted = finite and total <= skip_above and not any(values[i] for i in columns.skip)
-    scale = min(limit / (total + EPSILON), 1) if finite else 1
+    own = total if norms.own is norms.values else norms.own[columns.total.start].item()
+    scale = min(limit / (own + EPSILON), 1) if finite else 1
 
-    counts = state.count_on_host(accepted, clipped=scale < 1)
+    counts = state.count_on_host(accepted, clipped=finite and limit / (total + EPSILON) < 1)
     numbers = torch.tensor([*values, limit, scale], dtype=norms.dtype, device=CPU)
     flags = torch.tensor([scale < 1, not accepted, finite], device=CPU)
     clipped, skipped, is_finite = flags[0], flags[1], flags[2]  # faster than unpacking it

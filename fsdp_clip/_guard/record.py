@@ -47,7 +47,8 @@ def record(
     skipped, clipped = ~decision.accepted, scale[0] < 1
     state.advance("max_norm", decision.clip_state, decision.accepted)
     state.advance("skip_above", decision.skip_state, decision.finite)
-    counts = state.count(decision.accepted, skipped, clipped)
+    any_clipped = clipped if decision.least_scales is scales else (decision.least_scales < 1).any()
+    counts = state.count(decision.accepted, skipped, any_clipped)
     numbers = torch.cat([norms.values, threshold, scale, scales]).to(norms.dtype)
     result = result_of(numbers, norms.columns, clipped, skipped, counts, tracked, groups)
     return Outcome(result, decision.finite, decision.skip_limit, scales if groups else scales[0])

@@ -54,7 +54,8 @@ class ScaledStep:
 
         recorded = internals.unscaled_optimizers(scaler)
         unscaled = [o for o in optimizers if not recorded.isdisjoint(map(id, layers_of(o)))]
-        self._check_not_stale(unscaled)
+        for optimizer in unscaled:
+            self._ledger.check_is_current(optimizer)
         if self._ledger.has_strangers():
             self._check_all_are_held()
         held = set(map(id, parameters_in(unscaled)))
@@ -62,17 +63,6 @@ class ScaledStep:
             not (id(param) in held or self._ledger.is_unscaled(param))
             for param in gradients.parameters
         ]
-
-    def _check_not_stale(self, unscaled: Sequence[Optimizer]) -> None:
-        ledger = self._ledger
-        for param in filter(ledger.is_noted, parameters_in(unscaled)):
-            if not ledger.is_unscaled(param) and param.grad is not None:
-                raise RuntimeError(
-                    "This optimizer has new gradients, but the loss scaler has not been updated "
-                    "since it last unscaled them. Call scaler.update() in every step, also in one "
-                    "that you leave out. Under Accelerate, always call optimizer.step(), which "
-                    "does nothing in a step that was skipped."
-                )
 
     def _check_all_are_held(self) -> None:
         held = set(map(id, parameters_in(self._optimizers)))

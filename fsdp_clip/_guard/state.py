@@ -102,12 +102,12 @@ class State:
         return new
 
     def steps(self) -> int:
-        """The steps so far, accepted or skipped. This and the next cost a host sync."""
+        """The steps so far, accepted or skipped. This costs a host sync."""
         accepted, skipped, _, _ = self.counts.tolist()
         return accepted + skipped
 
-    def consecutive_skips(self) -> int:
-        return int(self.counts[COUNTS.index("consecutive_skips")])
+    def consecutive_skips(self) -> Tensor:
+        return self.counts[COUNTS.index("consecutive_skips")]
 
     def _key(self, option: str, name: str) -> str:
         """A plain `ZClip` keeps its statistics in the nine keys, as 0-dim tensors."""

@@ -80,6 +80,11 @@ def unmarked_pieces(model: Model, any_subset: bool) -> list[Piece]:
             own = marks.union(inherited, own) if inherited else own
             pieces.append(Piece(position, name, owner, layouts.of(model.specs[position]), own))
 
+    # bitsandbytes also leaves a weight's `quant_state` on its module, as sharding loses it.
+    packing = {id(module) for module in homes if module.__dict__.get("quant_state") is not None}
+    for piece in pieces:
+        piece.is_packed = piece.owner in packing and piece.name.rpartition(".")[2] == "weight"
+
     order = {id(module): index for index, module in enumerate(homes)}
     pieces.sort(key=lambda p: (p.position >= model.own_count, order.get(p.owner, len(order))))
     return pieces

@@ -54,6 +54,7 @@ class Model:
     Args:
         outsiders: More parameters to read, such as an optimizer's.
         checked: Raise if a wrapper has not reduced its gradients yet.
+        pipelined: The model is, or may be, a stage of a pipeline.
         as_values: The tensors themselves are measured, so one that is given twice counts twice.
 
     Attributes:
@@ -68,13 +69,14 @@ class Model:
         outsiders: Sequence[Tensor] = (),
         *,
         checked: bool = True,
+        pipelined: bool = False,
         as_values: bool = False,
     ) -> None:
         self.selection, self.as_values = selection, as_values
         self.trees: list[Tree] = []
         self.wrappers: list[Wrapper] = []
         self.replaced: dict[int, Tensor] = {}
-        params = self._read_modules(checked) if selection.roots else selection.tensors
+        params = self._read_modules(checked, pipelined) if selection.roots else selection.tensors
 
         self._with_repeats = params
         if not as_values and len(set(map(id, params))) < len(params):
@@ -97,7 +99,7 @@ class Model:
         if dtensor.LEFT_SPEC in self._attributes:
             self.specs = list(map(dtensor.spec_of, params))
 
-    def _read_modules(self, checked: bool) -> list[Tensor]:
+    def _read_modules(self, checked: bool, pipelined: bool) -> list[Tensor]:
         """All the parameters of the selection, with repeats."""
         listed: list[Any] = []
         for root in self.selection.roots:
@@ -108,7 +110,7 @@ class Model:
         listed += self.selection.tensors
         for wrapper in self.wrappers:
             if checked:
-                wrapper.check_reduced()
+                wrapper.check_reduced(pipelined)
             listed += wrapper.unlisted_parameters()
             self.replaced |= wrapper.replaced_parameters()
         if self.replaced:

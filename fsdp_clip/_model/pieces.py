@@ -28,6 +28,7 @@ class Piece:
     fsdp1_unit: weakref.ref[Any] | None = None
     came_without_unit: bool = False
     span: tuple[int, int] | None = None  # its start and length within a flat parameter
+    is_packed: bool = False  # its values are quantised codes, whatever its dtype says
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.fully_shard import newest_unit
 from .._torch.modules import scripted_tables_of, tables_of
 from .wrappers import wrappers_among
 
@@ -39,6 +40,7 @@ class Tree:
         modules = list(root.modules())
         self.serial = next(_serials)
         self.wrappers = wrappers_among(modules)
+        self._newest_unit = newest_unit()  # a later one may lie around the root
         self.plans: deque[Any] = deque(maxlen=MOST_PLANS)
         self._root, self._inner = weakref.ref(root), modules[1:]
         self._types = list(map(type, modules))  # `fully_shard` and `replicate` change them
@@ -70,6 +72,7 @@ class Tree:
             and not [param for param in parameters if param is None]
             and list(map(len, tables)) == self._sizes
             and list(map(type, modules)) == self._types
+            and newest_unit() == self._newest_unit
             and self._root() is root  # and not a shallow copy of it
         )
         return parameters if fits else None

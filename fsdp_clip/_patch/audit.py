@@ -17,8 +17,8 @@ from .._diagnose.validate import examine
 from .._engine.gradients import Gradients, named_gradients
 from .._engine.measure import measure
 from .._model.hidden import check_hidden_weights
-from .._ranks import collectives
-from .._ranks.axis import Axis, this_rank, world
+from .._ranks import collectives, exchange
+from .._ranks.axis import named, this_rank, world_size
 from .._ranks.layout import UNSCOPED
 from .._torch.classes import DTensor
 from . import roll_call
@@ -85,11 +85,10 @@ class Audit:
         def error(rank: int) -> float:
             return abs(norms[rank] / truth.norm - 1) if math.isfinite(norms[rank]) else math.inf
 
-        worst, everyone = max(sorted(norms), key=error), world()
-        size = everyone.size if everyone else 1
+        worst, size = max(sorted(norms), key=error), world_size()
         theirs = f"{call.name} gave {norms[worst]:.6g} on rank {worst}."
         head = f"{theirs} The true norm is {truth.norm:.6g}."
-        covered = f"Covered: {Axis(frozenset(norms), None)} of {size}."
+        covered = f"Covered: {named(norms)} of {size}."
         if error(worst) > TOLERANCE:
             cause = truth.layout_cause or truth.arithmetic_cause
             self._say("wrong", head, [f"Likely cause: {cause}", f"Cure: {_CURE}", covered])
@@ -146,7 +145,7 @@ def _find_truth(call: Call) -> _Truth | None:
 @entry_point
 def _norms_by_rank(result: Tensor, hops: list[collectives.Hop]) -> dict[int, float]:
     whole = result.detach().clone().full_tensor() if isinstance(result, DTensor) else result  # type: ignore[attr-defined]
-    return dict(collectives.spread_set([(this_rank(), float(whole))], hops))
+    return dict(exchange.union([(this_rank(), float(whole))], hops))
 
 
 def _layout_cause(gradients: Gradients) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -28,7 +30,7 @@ class Axis(NamedTuple):
     @property
     def position(self) -> int:
         """This rank's place along the axis."""
-        return sorted(self.ranks).index(this_rank())
+        return _place_among(self.ranks, this_rank())
 
     @property
     def group(self) -> ProcessGroup:
@@ -44,9 +46,22 @@ class Axis(NamedTuple):
     def __str__(self) -> str:
         if self.foreign:
             return f"a group of {self.size} ranks"
-        ranks = [str(rank) for rank in sorted(self.ranks)]
-        shown = ranks if len(ranks) <= 8 else [*ranks[:3], "...", ranks[-1]]
-        return f"ranks [{', '.join(shown)}]"
+        return named(self.ranks)
+
+
+def named(ranks: Iterable[int]) -> str:
+    every = [str(rank) for rank in sorted(ranks)]
+    shown = every if len(every) <= 8 else [*every[:3], "...", every[-1]]
+    return f"ranks [{', '.join(shown)}]"
+
+
+@functools.lru_cache(maxsize=64)  # it is asked for each parameter, and there may be many ranks
+def _place_among(ranks: frozenset[int], rank: int) -> int:
+    return sorted(ranks).index(rank)
+
+
+def world_size() -> int:
+    return dist.get_world_size() if groups.is_started() else 1
 
 
 def this_rank() -> int:

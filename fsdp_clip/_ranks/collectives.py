@@ -1,10 +1,6 @@
-"""All communication."""
+"""The collectives on tensors, and the device on which a group carries them."""
 
 from __future__ import annotations
-
-import pickle
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,7 +10,6 @@ from .._base import devices
 from .._base.devices import CPU, move
 from .axis import Axis
 
-_T = TypeVar("_T")
 _SAME_BITS = {torch.float64: torch.int64, torch.float32: torch.int32}
 
 Hop = tuple[Axis, torch.device]  # a group, and the device on which it carries tensors
@@ -87,34 +82,6 @@ def gather(local: Tensor, axis: Axis) -> Tensor:
     """Every rank's 1-D `local`, all of one length, as the rows of one tensor."""
     # Newer releases renamed it, and warn about the old name.
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    rows = local.new_empty(axis.size * local.numel())
-    if rows.numel():
-        all_gather(rows, local.contiguous(), group=axis.group)
+    rows = local.repeat(axis.size)  # the "fake" backend of a dry run may leave it as it is
+    all_gather(rows, local, group=axis.group)
     return rows.view(axis.size, local.numel())
-
-
-def gather_uneven(local: Tensor, axis: Axis) -> list[Tensor]:
-    """Every rank's 1-D `local`, padded for the journey and cut back to its own length."""
-    lengths = gather(torch.tensor([local.numel()], device=local.device), axis).flatten().tolist()
-    padded = torch.nn.functional.pad(local, (0, max(lengths) - local.numel()))
-    return [row[:length] for row, length in zip(gather(padded, axis), lengths, strict=True)]
-
-
-def gather_objects(value: _T, axis: Axis, device: torch.device) -> list[_T]:
-    """`dist.all_gather_object`, which we cannot use because it needs numpy."""
-    if {backend for _, backend in axis.backends} == {"fake"}:
-        return [value]  # a simulated rank has no peers to hear from
-    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    return [pickle.loads(bytes(row.tolist())) for row in gather_uneven(data.to(device), axis)]
-
-
-def spread(value: _T, hops: Iterable[Hop], merge: Callable[[list[_T]], Any]) -> _T:
-    """Merge `value` across the groups in turn. `merge` must not mind meeting a value twice."""
-    for axis, device in hops:
-        value = merge(gather_objects(value, axis, device))
-    return value
-
-
-def spread_set(items: Iterable[_T], hops: Iterable[Hop]) -> set[_T]:
-    """The union of the items of all ranks."""
-    return spread(set(items), hops, lambda many: set().union(*many))

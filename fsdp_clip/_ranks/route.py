@@ -44,6 +44,7 @@ class Route(NamedTuple):
     between_stages: Axis | None
     replicas: Chain  # the other groups of this stage, over which the norm need not be reduced
     everyone: Chain  # groups over which, in turn, a value reaches all known to hold the model
+    reached: int  # how many ranks of this world that is, at least
     sharded: bool
     device_type: str | None  # on which this stage communicates, if its layouts tell
     device_index: int | None
@@ -98,6 +99,7 @@ def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
 
     # Twice around the stage if its groups do not form one mesh, so that its ranks end up alike.
     stage = () if whole else _named_axes(ordered, common) * min(len(chains), 2)
+    everyone = (whole,) if whole else (*stage, *filter(None, [stages]))
     device_types = sorted(filter(None, {each.device_type for each in layouts}))
     return Route(
         scope,
@@ -107,11 +109,21 @@ def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
         common,
         between_stages=stages if depth > 1 and not whole else None,
         replicas=tuple(axis for axis in stage if axis not in common),
-        everyone=(whole,) if whole else (*stage, *filter(None, [stages])),
+        everyone=everyone,
+        reached=_count_reached(everyone),
         sharded=depth > 1 or any(each.split or each.partial for each in layouts),
         device_type=max(device_types, key=lambda kind: kind != "cpu", default=None),
         device_index=next((e.device_index for e in layouts if e.device_index is not None), None),
     )
+
+
+def _count_reached(axes: Chain) -> int:
+    """Axes that meet only in this rank span a mesh. Any further ones may or may not add to it."""
+    spanning: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: -axis.size):
+        if not axis.foreign and all(len(axis.ranks & other.ranks) == 1 for other in spanning):
+            spanning.append(axis)
+    return math.prod(axis.size for axis in spanning)
 
 
 def _named_axes(layouts: Sequence[Layout], common: Chain) -> Chain:

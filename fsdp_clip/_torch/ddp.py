@@ -58,3 +58,16 @@ def is_under_join(unit: Any) -> bool:
 def has_left_a_join(unit: Any) -> bool:
     """It may since have entered another. Without this name, only a warning would be lost."""
     return hasattr(unit, "_authoritative_rank")
+
+
+def averaged_by(ddp: Any) -> list[Tensor]:
+    return ddp._module_parameters
+
+
+def has_ever_reduced(ddp: Any) -> bool:
+    return any(ddp.reducer.get_backward_stats())
+
+
+def around_this_forward() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return DistributedDataParallel._get_active_ddp_module()

@@ -67,6 +67,11 @@ def any_unreduced(flats: list[Any]) -> bool:
     return any(flat.grad is not None for flat in flats if flat._post_backward_called)
 
 
+def has_gradient(flat: Any) -> bool:
+    """During a backward, the gradient so far lies on the side. Only `blame` needs to know."""
+    return flat.grad is not None or hasattr(flat, "_saved_grad_shard")
+
+
 def is_built(unit: Any) -> bool:
     """False for what is left of a unit whose constructor raised, or is still running."""
     return {"_handle", "_modules"} <= vars(unit).keys()

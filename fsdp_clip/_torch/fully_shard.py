@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from . import modes
+from .classes import FSDPModule
+
+_IS_AVAILABLE = dist.is_available()
+_NO_UNITS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def param_groups(module: Any) -> Sequence[Any]:
@@ -60,7 +66,48 @@ def unsharded_parameters(groups: Sequence[Any]) -> list[Tensor | None]:
     return [getattr(param, "unsharded_param", None) for param in params]
 
 
-def meshes_of(groups: Sequence[Any]) -> list[Any]:
-    """The data-parallel meshes of their parameters, each once."""
-    meshes = (param.mesh_info.mesh for group in groups for param in group.fsdp_params)
-    return list({id(mesh): mesh for mesh in meshes}.values())
+def records_in(group: Any) -> list[Any]:
+    """Its own record of each parameter."""
+    return group.fsdp_params
+
+
+def module_of(record: Any) -> Any:
+    return record._module_info.module
+
+
+def data_mesh_of(record: Any) -> Any:
+    return record.mesh_info.mesh
+
+
+def has_gradient(group: Any, record: Any) -> bool:
+    """Whether one has been accumulated, reduced or not."""
+    unsharded = getattr(record, "unsharded_param", None)
+    return (
+        record.sharded_param.grad is not None
+        or (unsharded is not None and unsharded.grad is not None)
+        or getattr(record, "unsharded_accumulated_grad", None) is not None
+        or group._partial_reduce_output is not None
+    )
+
+
+def all_units() -> list[Any]:
+    """Those of the whole process. The same table lists the modules of `replicate`."""
+    return [module for module in list(_registry()) if isinstance(module, FSDPModule)]
+
+
+def newest_unit() -> object:
+    """A value that changes whenever a module is sharded. It keeps none alive."""
+    return _registry().keyrefs()[-1:]
+
+
+def managed_by(unit: Any) -> list[Any]:
+    """Its parameters in both their forms, and the modules that show them."""
+    groups = param_groups(unit)
+    found: list[Any] = [param for param in unsharded_parameters(groups) if param is not None]
+    for record in (record for group in groups for record in group.fsdp_params):
+        found += record.sharded_param, module_of(record), *record._module_info.shared_modules
+    return found
+
+
+def _registry() -> Any:
+    return dist._composable_state._module_state_mapping if _IS_AVAILABLE else _NO_UNITS

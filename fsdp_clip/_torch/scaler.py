@@ -55,6 +55,11 @@ def unscaled_optimizers(scaler: Any) -> frozenset[int]:
     return frozenset(key for key, state in states if state["stage"] is not OptState.READY)
 
 
+def has_stepped(scaler: Any, optimizer: object) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"] is OptState.STEPPED
+
+
 def verdicts_on(scaler: Any, optimizer: object) -> list[Tensor]:
     return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 

@@ -58,3 +58,18 @@ def stored_values(sparse: Tensor) -> Tensor:
 
 def is_hooked_by(tensor: Tensor, handle: RemovableHandle) -> bool:
     return handle.id in (tensor._backward_hooks or ())
+
+
+# These three only choose the words of a complaint, so no harm is done if their names go.
+
+
+def is_under_megatron_fsdp(param: Tensor) -> bool:
+    return hasattr(param, "_megatron_fsdp_model") or hasattr(param, "__fsdp_param__")
+
+
+def has_optimizer_in_backward(param: Tensor) -> bool:
+    return hasattr(param, "_in_backward_optimizers")
+
+
+def has_hook_after_accumulation(param: Tensor) -> bool:
+    return bool(getattr(param, "_post_accumulate_grad_hooks", None))

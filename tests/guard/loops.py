@@ -104,7 +104,8 @@ class BareLoop(Setup):
         for chosen in later:
             self.step_by_hand(chosen)
         if scaler and set(ways) != {"step"} and set(ways) != {"drop"}:
-            if draw.random() < 0.03:
+            # In zeroed memory, a step by hand would then go as wrong as in plain torch.
+            if self.to_none and draw.random() < 0.04:
                 self.events.append("no update")
                 return self.zero(self.everyone)
             scaler.update()

@@ -124,7 +124,14 @@ def _fully_shard(device):
     assert dtensor.spec_of(gain).mesh is gain.device_mesh
     (group,) = fully_shard.param_groups(job.model)
     assert group.is_sharded and None in fully_shard.unsharded_parameters([group])
-    assert fully_shard.meshes_of([group]) == [gain.device_mesh]
+    record = fully_shard.records_in(group)[0]
+    assert fully_shard.data_mesh_of(record) == gain.device_mesh
+    assert fully_shard.module_of(record) is job.model and not fully_shard.has_gradient(
+        group, record
+    )
+    assert fully_shard.all_units() == [*job.model.layers, job.model]
+    assert fully_shard.newest_unit()[0]() is job.model
+    assert {id(gain), id(job.model.head)} < set(map(id, fully_shard.managed_by(job.model)))
     loss = job.loss()
     pairs = fully_shard.hidden_shards([group])
     assert any(shown is job.model.gain and sharded is gain for shown, sharded in pairs)
@@ -172,10 +179,17 @@ def _fsdp1(device):
 
 
 def _ddp(device):
-    model = build("ddp", device).model
+    job = build("ddp", device)
+    model = job.model
     assert ddp.ddp_of(model) is model and not ddp.is_under_join(model)
     with model.join():
-        assert ddp.is_under_join(model)
+        assert ddp.is_under_join(model) and not ddp.has_left_a_join(model)
+    assert ddp.has_left_a_join(model) and not ddp.has_ever_reduced(model)
+    assert list(map(id, ddp.averaged_by(model))) == list(map(id, model.parameters()))
+    around = []
+    model.module.register_forward_pre_hook(lambda *_: around.append(ddp.around_this_forward()))
+    job.backward()
+    assert around == [model] and ddp.has_ever_reduced(model)
     layer = replicate(torch.nn.Linear(1, 1))
     assert ddp.ddp_of(layer) is None and ddp.group_of(layer) is dist.group.WORLD
     layer(torch.ones(1)).backward()

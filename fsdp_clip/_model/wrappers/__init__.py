@@ -9,7 +9,7 @@ from torch import nn
 
 from .ddp import DDP
 from .fsdp1 import FSDP1
-from .fully_shard import FullyShard
+from .fully_shard import FullyShard, InsideFullyShard, units_around
 from .wrapper import Wrapper
 
 __all__ = ["FSDP1", "FullyShard", "Wrapper", "wrappers_among"]
@@ -18,9 +18,12 @@ _KINDS: tuple[type[Wrapper], ...] = (FullyShard, FSDP1, DDP)
 
 
 def wrappers_among(modules: list[nn.Module]) -> list[Wrapper]:
-    """One for each kind that has units among `modules`."""
+    """One for each kind that has units among `modules`, and one for the units around them."""
     wrappers = []
     for kind in _KINDS:
         if units := [module for module in modules if isinstance(module, kind.UNIT)]:
             wrappers.append(kind(units))
+    inside = set(map(id, modules))
+    if units := units_around(inside):
+        wrappers.append(InsideFullyShard(units, inside))
     return wrappers

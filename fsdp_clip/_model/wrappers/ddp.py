@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.warn import warn_once
-from ..._ranks.axis import Axis, axis_of
+from ..._ranks.axis import axis_of
 from ..._ranks.layout import Layout
-from ..._torch.classes import DTensor, Replicated
-from ..._torch.ddp import ddp_of, group_of
+from ..._torch.classes import Replicated
+from ..._torch.ddp import averaged_by, ddp_of, group_of, has_ever_reduced
 from ..._torch.dtensor import local_of
 from ..._torch.tensors import version_of
-from .wrapper import Wrapper
+from .wrapper import Source, Wrapper, plain_sources
 
 
 class DDP(Wrapper):
     UNIT = (DistributedDataParallel, Replicated)
 
-    def check_reduced(self) -> None:
+    def check_reduced(self, pipelined: bool) -> None:
         for ddp in map(ddp_of, self.units):
             if ddp is not None and not ddp.require_forward_param_sync:
-                _check_synced(ddp)
+                _check_synced(ddp, pipelined)
 
     def layouts(self) -> list[Layout]:
         layouts = []
@@ -32,17 +29,18 @@ class DDP(Wrapper):
             layouts.append(layout if ddp is None else layout.on(ddp.device))
         return layouts
 
-    @staticmethod
-    def before_reduction(unit: Any) -> list[Tensor | None]:
-        # DTensors inside belong to fully_shard, which has hooks of its own.
-        return [param for param in unit.parameters() if not isinstance(param, DTensor)]
+    def sources(self) -> list[Source]:
+        sources = []
+        for unit in self.units:
+            found, ddp = plain_sources(unit, (axis_of(group_of(unit)),)), ddp_of(unit)
+            if ddp is not None:  # it may have been told to ignore some, such as experts
+                averaged = set(map(id, averaged_by(ddp)))
+                found = [source for source in found if id(source.target) in averaged]
+            sources += found
+        return sources
 
-    @staticmethod
-    def data_axes(unit: Any) -> list[Axis]:
-        return [axis_of(group_of(unit))]
 
-
-def _check_synced(ddp: DistributedDataParallel) -> None:
+def _check_synced(ddp: DistributedDataParallel, pipelined: bool) -> None:
     # The last forward ran under no_sync or under no_grad; DDP keeps no record of which. But a
     # sync writes to each gradient, so gradients that were never written to have had none.
     grads = [local_of(param.grad) for param in ddp.parameters() if param.grad is not None]
@@ -51,7 +49,8 @@ def _check_synced(ddp: DistributedDataParallel) -> None:
             "DDP has not reduced these gradients: the last backward ran under no_sync(). Clip "
             "after the backward that runs outside it."
         )
-    if grads:
+    # torch's schedules run every forward under no_sync, and start the reducer themselves.
+    if grads and not (pipelined and has_ever_reduced(ddp)):
         warn_once(
             "DDP's last forward ran under no_sync() or no_grad(). If it was no_sync(), the "
             "gradients are not reduced yet: clip right after the backward that runs outside it."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..._torch.classes import FullyShardedDataParallel
 from ..marks import marks_of, union
 from ..pieces import Home, Piece
 from ..placements import Layouts
-from .wrapper import Wrapper
+from .wrapper import Source, Wrapper
 
 
 class FSDP1(Wrapper):
@@ -27,7 +28,7 @@ class FSDP1(Wrapper):
         # Only `summon_full_params` takes one out of its table, and the tree is then made anew.
         self._unlisted_flats = fsdp1.flats_of([u for u in self.units if not _lists_its_flat(u)])
 
-    def check_reduced(self) -> None:
+    def check_reduced(self, pipelined: bool) -> None:
         check_reduced(self.units, self._flats)
 
     def unlisted_parameters(self) -> list[Tensor]:
@@ -63,13 +64,18 @@ class FSDP1(Wrapper):
                 unclaimed.pop(id(shown), None)
         return pieces
 
-    @staticmethod
-    def before_reduction(unit: Any) -> list[Tensor | None]:
-        return [*fsdp1.flats_of([unit])]  # the hooks of the originals never fire
+    def sources(self) -> list[Source]:
+        sources = []
+        for unit, flat in zip(self.units, self._flats, strict=True):
+            axes = tuple(axis_of(group) for group in fsdp1.groups_of(unit) if group is not None)
+            test = functools.partial(_has_gradient, weakref.ref(unit))
+            sources.append(Source(flat, axes, test))  # the hooks of the originals never fire
+        return sources
 
-    @staticmethod
-    def data_axes(unit: Any) -> list[Axis]:
-        return [axis_of(group) for group in fsdp1.groups_of(unit) if group is not None]
+
+def _has_gradient(ref: weakref.ref[Any]) -> bool:
+    unit = ref()
+    return unit is not None and any(map(fsdp1.has_gradient, fsdp1.flats_of([unit])))
 
 
 def check_reduced(units: list[Any], flats: list[Tensor]) -> None:

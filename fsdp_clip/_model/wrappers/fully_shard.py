@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._ranks.axis import Axis, axis_of
 from ..._torch import fully_shard
 from ..._torch.classes import FSDPModule
-from .wrapper import Wrapper
+from .wrapper import Source, Wrapper
 
 
 class FullyShard(Wrapper):
@@ -24,7 +27,7 @@ class FullyShard(Wrapper):
         self._unsharded: list[Tensor] = []
         self._has_all_unsharded = False
 
-    def check_reduced(self) -> None:
+    def check_reduced(self, pipelined: bool) -> None:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
             self._unsharded = [param for param in found if param is not None]
@@ -41,11 +44,59 @@ class FullyShard(Wrapper):
         """After a forward, or without reshard_after_backward, a module shows gradless copies."""
         return {id(shown): sharded for shown, sharded in fully_shard.hidden_shards(self._groups)}
 
-    @staticmethod
-    def before_reduction(unit: Any) -> list[Tensor | None]:
-        return fully_shard.unsharded_parameters(fully_shard.param_groups(unit))
+    def sources(self) -> list[Source]:
+        return [source for _, source in self.sources_by_module()]
 
-    @staticmethod
-    def data_axes(unit: Any) -> list[Axis]:
-        meshes = fully_shard.meshes_of(fully_shard.param_groups(unit))
-        return [axis_of(mesh.get_group(index)) for mesh in meshes for index in range(mesh.ndim)]
+    def units_to_come(self) -> list[Any]:
+        def is_made(unit: Any) -> bool:
+            found = fully_shard.unsharded_parameters(fully_shard.param_groups(unit))
+            return all(param is not None for param in found)
+
+        return [unit for unit in self.units if not is_made(unit)]
+
+    def sources_by_module(self) -> Iterator[tuple[nn.Module, Source]]:
+        axes: dict[int, tuple[Axis, ...]] = {}
+        for group in self._groups:
+            targets = fully_shard.unsharded_parameters([group])
+            for param, target in zip(fully_shard.records_in(group), targets, strict=True):
+                module, mesh = fully_shard.module_of(param), fully_shard.data_mesh_of(param)
+                if id(mesh) not in axes:
+                    axes[id(mesh)] = tuple(axis_of(mesh.get_group(i)) for i in range(mesh.ndim))
+                test = functools.partial(_has_gradient, weakref.ref(group), weakref.ref(param))
+                yield module, Source(target, axes[id(mesh)], test)
+
+
+class InsideFullyShard(Wrapper):
+    """The units around a submodule. They hold the whole model, so it keeps none of their records."""
+
+    def __init__(self, units: list[Any], inside: set[int]) -> None:
+        """`inside` has the ids of the submodule's own modules."""
+        super().__init__(units)
+        self._inside = inside
+
+    @property
+    def units(self) -> list[Any]:
+        return [unit for unit in super().units if unit is not None]
+
+    def check_reduced(self, pipelined: bool) -> None:
+        FullyShard(self.units).check_reduced(pipelined)
+
+    def replaced_parameters(self) -> dict[int, Tensor]:
+        return FullyShard(self.units).replaced_parameters()
+
+    def sources(self) -> list[Source]:
+        found = FullyShard(self.units).sources_by_module()
+        return [source for module, source in found if id(module) in self._inside]
+
+    def units_to_come(self) -> list[Any]:
+        return FullyShard(self.units).units_to_come()
+
+
+def units_around(ids: set[int]) -> list[Any]:
+    """The other units that manage a parameter of these modules, or one of these parameters."""
+    others = (unit for unit in fully_shard.all_units() if id(unit) not in ids)
+    return [unit for unit in others if not ids.isdisjoint(map(id, fully_shard.managed_by(unit)))]
+
+
+def _has_gradient(group: weakref.ref[Any], param: weakref.ref[Any]) -> bool:
+    return group() is not None and fully_shard.has_gradient(group(), param())

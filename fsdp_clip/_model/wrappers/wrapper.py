@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from ..._ranks.axis import Axis
 from ..._ranks.layout import Layout
+from ..._torch.classes import DTensor
+from ..._torch.fsdp1 import FLATTENED
+from ..._torch.modules import parameters_of
 from ..pieces import Home, Piece
 from ..placements import Layouts
+
+
+class Source(NamedTuple):
+    target: Tensor | None  # its hooks see the gradient. It is None until the unit has made it.
+    axes: tuple[Axis, ...]  # over which that gradient is then averaged
+    # Whether a gradient has been accumulated for it. This keeps nothing of the model alive.
+    has_gradient: Callable[[], bool]
 
 
 class Wrapper(ABC):
@@ -33,8 +45,8 @@ class Wrapper(ABC):
     # In every call
 
     @abstractmethod
-    def check_reduced(self) -> None:
-        """Raise if the gradients are not yet reduced."""
+    def check_reduced(self, pipelined: bool) -> None:
+        """Raise if the gradients are not yet reduced. A pipeline's schedule may have seen to it."""
 
     def unlisted_parameters(self) -> list[Tensor]:
         """Parameters that the modules' tables may lack."""
@@ -61,12 +73,27 @@ class Wrapper(ABC):
 
     # For `blame`
 
-    @staticmethod
     @abstractmethod
-    def before_reduction(unit: Any) -> list[Tensor | None]:
-        """The tensors whose hooks see this rank's own gradient, or None for one not yet made."""
+    def sources(self) -> list[Source]:
+        """Where this rank's own gradients show, before the units average them."""
 
-    @staticmethod
-    @abstractmethod
-    def data_axes(unit: Any) -> list[Axis]:
-        """The axes over which `unit` averages its gradients."""
+    def units_to_come(self) -> list[Any]:
+        """Those that make some targets of their sources only in their next forward."""
+        return []
+
+
+def plain_sources(root: nn.Module, axes: tuple[Axis, ...]) -> list[Source]:
+    """The plain parameters in `root`. Whatever averages their gradients comes after their hooks."""
+    sources = {}
+    for module in root.modules():
+        for name, param in parameters_of(module).items():
+            if not (param is None or isinstance(param, DTensor) or hasattr(param, FLATTENED)):
+                test = functools.partial(_has_gradient, weakref.ref(module), name)
+                sources[id(param)] = Source(param, axes, test)
+    return list(sources.values())
+
+
+def _has_gradient(ref: weakref.ref[nn.Module], name: str) -> bool:
+    module = ref()
+    param = None if module is None else parameters_of(module).get(name)
+    return param is not None and param.is_leaf and param.grad is not None

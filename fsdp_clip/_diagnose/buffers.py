@@ -1,0 +1,37 @@
+"""A bad batch can spoil a module's buffers in its forward, which skipping the step does not undo."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .._base import devices
+from .._kernels.memory import is_ordinary
+from .._model.pieces import homes_in
+from .._torch.dtensor import local_of
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def spoilt_buffers(roots: list[nn.Module]) -> list[str]:
+    """The names of those with a NaN. Masks and observers hold infinities, but statistics do not."""
+    names, peaks = [], []
+    for module, home in homes_in(roots).items():
+        for name, buffer in module.named_buffers(recurse=False):
+            if _has_values(shard := local_of(buffer)):
+                peak = shard.amax().to(devices.widest(shard.device))  # a NaN wins
+                names.append(home.prefix + name)
+                peaks.append(devices.move(peak, peaks[0].device) if peaks else peak)
+    found = torch.stack(peaks).tolist() if peaks else []
+    return [
+        name
+        for name, peak in zip(names, found, strict=True)
+        if math.isnan(peak) or (peak == math.inf and name.endswith(("running_mean", "running_var")))
+    ]
+
+
+def _has_values(shard: Tensor) -> bool:
+    is_plain = is_ordinary(shard) and shard.dtype in _DTYPES and not shard.is_meta
+    return is_plain and shard.numel() > 0 and shard.untyped_storage().nbytes() > 0

@@ -121,9 +121,9 @@ class Blame:
             self.follow_from_next_forward(gradients.model)
         if gradients.model.own_count and not self._last.axes and world_size() > 1:
             warn_once(
-                "blame=True can name no rank, as it finds no fully_shard, FSDP1 or DDP that averages "
-                "these gradients. Build the GradClipper from the wrapper. If something else "
-                "averages a plain model's gradients, pass its group as process_group.",
+                "blame=True can name no rank, as it finds no fully_shard, FSDP1 or DDP that "
+                "averages these gradients. Build the GradClipper from the wrapper. If something "
+                "else averages a plain model's gradients, pass its group as process_group.",
                 never_raise=True,
             )
 

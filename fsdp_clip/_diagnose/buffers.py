@@ -1,4 +1,4 @@
-"""A bad batch can spoil a module's buffers in its forward, which skipping the step does not undo."""
+"""A bad batch can spoil a module's buffers in its forward, which a skip does not undo."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def spoilt_buffers(roots: list[nn.Module]) -> list[str]:
     """The names of those with a NaN. Masks and observers hold infinities, but statistics do not."""
-    names, peaks = [], []
+    names: list[str] = []
+    peaks: list[Tensor] = []
     for module, home in homes_in(roots).items():
         for name, buffer in module.named_buffers(recurse=False):
             if _has_values(shard := local_of(buffer)):

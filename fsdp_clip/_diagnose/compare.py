@@ -102,18 +102,21 @@ def compare(gradients: Gradients, table: Tensor, order: float, hops: list[Hop]) 
     )
     # The norm is as the lowest rank that counts it saw it.
     power = table[:, witness.POWER].where(first[rows, 0] == -rank, -math.inf)
-    highest, lowest, power, squares = largest(
-        this_rank_where(projections == high[rows], 1),
-        this_rank_where(-projections == negated_low[rows], -1),
+    is_high, is_low = projections == high[rows], -projections == negated_low[rows]
+    last_high, last_low, negated_first_high, negated_first_low, power, squares = largest(
+        *(this_rank_where(is_end, sign) for sign in (1, -1) for is_end in (is_high, is_low)),
         power,
         table[:, witness.SQUARES],
     )
+    # Of the two copies that lie furthest apart: the first rank of one, and the last of the other.
+    one = -negated_first_high.maximum(negated_first_low)
+    other = last_low.where(negated_first_high > negated_first_low, last_high)
     apart = high + negated_low > RELATIVE * squares.sqrt() + 1e-12
 
     found = []
     for key, place in places.items():
         column = next(iter(apart[place].nonzero().flatten().tolist()), None)
-        ranks = [] if column is None else [-lowest[place, column], highest[place, column]]
+        ranks = [] if column is None else [one[place, column], other[place, column]]
         norm = witness.norm_from(power[place].item(), order) if first[place] > -math.inf else None
         seen_from = int(-nonfinite[place]) if nonfinite[place] > -math.inf else None
         found.append(Copies(names[key], norm, seen_from, sorted(map(int, ranks))))

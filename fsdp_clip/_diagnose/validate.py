@@ -144,7 +144,7 @@ def _about_copies(copies: list[Copies]) -> Iterator[str]:
 
 
 def _about_norms(norms: dict[int, float], reference: float | None) -> list[str]:
-    """`norms` are the engine's, by rank. Without a `reference`, they are only held to each other."""
+    """`norms` are the engine's, by rank. Without a `reference`, they only have to agree."""
     ordered = sorted((norm, rank) for rank, norm in sorted(norms.items()))
     (low, one), (high, another) = ordered[0], ordered[-1]
     if high - low > RELATIVE * high + 1e-12:

@@ -46,7 +46,7 @@ class Witnesses:
         return move(drawn, self._home).to(self._dtype)
 
     def of(self, grad: Tensor | None, layout: Layout) -> Tensor:
-        """Partial gradients are completed here, so the ranks that hold their terms must call too."""
+        """Partial gradients are completed here, so the ranks with their terms must call too."""
         witness = torch.zeros(WIDTH, dtype=self._dtype, device=self._home)
         if grad is None or not grad.numel():
             return witness

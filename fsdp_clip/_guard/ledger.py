@@ -136,6 +136,8 @@ class Ledger:
             if could_be_late and done.isdisjoint(map(id, inner)):
                 self._reopen(update)
             else:
+                for optimizer in inner:
+                    self._check_not_replaced(optimizer)
                 self._begin_round()
         if self._left_over:
             self._rescale_left_over(parameters_in(inner))
@@ -174,12 +176,20 @@ class Ledger:
     def note(self, parameters: Iterable[Tensor], overflow: Tensor | None) -> None:
         """Their gradients, as they now are, carry no scale."""
         for param in parameters:
-            self._notes[id(param)] = _Note(_stamp_of(param), self._losses, overflow)
+            stamp = _stamp_of(param)
+            # A missing one may only be set aside, by an adapter whose call is for other gradients.
+            if stamp.memory or id(param) not in self._notes:
+                self._notes[id(param)] = _Note(stamp, self._losses, overflow)
 
     def is_unscaled(self, param: Tensor) -> bool:
         """Whether its gradient has been unscaled, and no backward has written to it since."""
         if (note := self._notes.get(id(param))) is None:
             return False
+        if param.grad is None:
+            return True
+        return note.stamp.memory is not None and self._is_current(note, param)
+
+    def _is_current(self, note: _Note, param: Tensor) -> bool:
         if note.losses < self._losses:
             return note.stamp == _stamp_of(param)
         return self._saw_loss or note.stamp.memory == _stamp_of(param).memory
@@ -188,14 +198,14 @@ class Ledger:
         """Raise if a backward has come since the scaler recorded `optimizer` as unscaled."""
         params = [param for param in parameters_in([optimizer]) if param.grad is not None]
         if noted := [param for param in params if id(param) in self._notes]:
-            is_current = all(map(self.is_unscaled, noted))
+            is_current = all(self._is_current(self._notes[id(p)], p) for p in noted)
         else:  # that was before this ledger's time, and only a step shows it for sure
             is_current = not (params and internals.has_stepped(self.scaler, optimizer))
         if not is_current:
             raise RuntimeError(_NOT_UPDATED)
 
     def _check_not_replaced(self, optimizer: Optimizer) -> None:
-        """More lenient, for the scaler's own step: before that, a loop may well edit them."""
+        """More lenient, as a loop may well edit them before the scaler's own step."""
         for param in parameters_in([optimizer]):
             note = self._notes.get(id(param))
             if note is None or note.losses == self._losses:

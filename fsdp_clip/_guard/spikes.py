@@ -24,7 +24,7 @@ class SpikeRate:
         runs = [sum(run) for _, run in groupby(self._recent)]
         if sum(runs) - max(runs) > max(len(self._recent), _FEWEST) / 10:
             warn_once(
-                "Over a tenth of the recent steps were skipped as spikes, so skip_above is probably "
-                "skipping sound steps. Raise it, or pass Sigmas(floor=max_norm).",
+                "Over a tenth of the recent steps were skipped as spikes, so skip_above is "
+                "probably skipping sound steps. Raise it, or pass Sigmas(floor=max_norm).",
                 never_raise=True,
             )

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._base import devices
 from .._base.devices import CPU, move
+from .._torch import modes
 from . import collectives
 from .collectives import Hop
 
@@ -36,6 +37,8 @@ def largest(values: Any, hops: Iterable[Hop]) -> Tensor:
 def union(items: Iterable[_T], hops: Iterable[Hop]) -> set[_T]:
     """The items of all ranks. Equal items must have the same repr."""
     known = set(items)
+    if modes.fake_mode():  # a dry run's tensors have no values, and it has no peers to hear from
+        return known
     for hop in hops:
         known |= _news(known, hop)
     return known

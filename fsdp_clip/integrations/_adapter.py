@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
+import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -57,31 +59,35 @@ class HostedClipper:
 
     def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
         """Build the real clipper. Every rank must call this."""
-        old, state = self.clipper, None if afresh else self.state_dict()
-        assigned = {
-            "skip_above": old.skip_above,
-            "max_consecutive_skips": old.max_consecutive_skips,
-        }
-        options: dict[str, Any] = self.options | assigned | changes | {"on_skip": self._on_skip}
-        self.clipper = GradClipper(model, old.max_norm, **options)
-        self.is_leader, self.result, self._groups_unknown, self._state = (
-            is_leader,
-            None,
-            False,
-            None,
-        )
+        state = None if afresh else self.state_dict()
+        self.clipper, self.is_leader = self.build(model, changes), is_leader
+        self.result, self._groups_unknown, self._state = None, False, None
         if state:
             self.clipper.load_state_dict(state)
         if afresh:
             self._largest, self._last_skip_step = -math.inf, 0
 
+    def build(self, model: Any, changes: Mapping[str, Any]) -> GradClipper:
+        """A new clipper, with the options and whatever has been assigned to `clipper`."""
+        options = {**self.assigned_options(), **changes, "on_skip": self._on_skip}
+        return GradClipper(model, self.clipper.max_norm, **options)
+
+    def assigned_options(self) -> dict[str, Any]:
+        return self.options | {
+            "skip_above": self.clipper.skip_above,
+            "max_consecutive_skips": self.clipper.max_consecutive_skips,
+        }
+
     def before_step(self, optimizers: Any, scaler: Any, step: int | None) -> ClipResult:
         """`step` is the framework's number for this step, from 1."""
         self._step, self.incident = step, None
-        self.result = self.clipper.before_step(optimizers, scaler)
+        self.result = self._clipper_of_step().before_step(optimizers, scaler)
         finite = self.result.total_norm.nan_to_num(-math.inf, -math.inf)
         self._largest = finite.clamp(min=self._largest)
         return self.result
+
+    def _clipper_of_step(self) -> GradClipper:
+        return self.clipper
 
     def _on_skip(self, incident: Incident) -> None:
         incident.step = self._last_skip_step = self._step or incident.step
@@ -119,8 +125,8 @@ class HostedClipper:
         self._largest, self._last_skip_step = state["largest"], state["last_skip_step"]
 
     def save(self, folder: str) -> None:
-        torch.save(self.state_dict(), Path(folder, STATE_FILE))
-        torch.save(self.log_state(), Path(folder, f"log_{STATE_FILE}"))
+        save_atomically(self.state_dict(), Path(folder, STATE_FILE))
+        save_atomically(self.log_state(), Path(folder, f"log_{STATE_FILE}"))
 
     def load(self, folder: str) -> None:
         if (path := Path(folder, STATE_FILE)).exists():
@@ -129,6 +135,20 @@ class HostedClipper:
             warnings.warn(f"{path} is missing, so the clipper starts afresh.", stacklevel=2)
         if (path := Path(folder, f"log_{STATE_FILE}")).exists():
             self.load_log_state(torch.load(path, weights_only=True))
+
+
+def save_atomically(value: object, path: Path) -> None:
+    """A kill leaves the old file or the new one, and never a part that spoils the checkpoint."""
+    # Several nodes may write to one folder.
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            torch.save(value, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _listed(mapping: Mapping[str, Any]) -> dict[str, Any]:

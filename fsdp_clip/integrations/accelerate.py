@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import gc
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_clip
 from fsdp_clip import GradClipper
 
-from ._adapter import HostedClipper, held_by, set_aside
+from ._adapter import MaxNorm, held_by, set_aside
+from ._ddp import AsCalled
+from ._per_set import ClipperPerSet
 from ._releases import require
 
 require("accelerate", (1, 10), (2, 0))
@@ -49,57 +51,64 @@ def attach(accelerator: Any, **options: Any) -> _Attachment:
     return _Attachment(accelerator, options)
 
 
-def _wrapped(models: list[nn.Module]) -> list[nn.Module]:
-    """Accelerate does not keep the DDP wrappers that it makes, and only they name the replicas."""
-    wrappers = (
-        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
-    )
-    by_module = {id(getattr(wrapper, "module", None)): wrapper for wrapper in wrappers}
-    return [by_module.get(id(model), model) for model in models]
-
-
 class _Attachment:
     def __init__(self, accelerator: Any, options: dict[str, Any]) -> None:
         self._accelerator = accelerator
         max_norm = options.pop("max_norm", None)
         self._follows_max_norm = max_norm is None
-        self._host = HostedClipper(1.0 if max_norm is None else max_norm, options)
         self._groups: dict[str, Any] = {
             name: options.get(name) for name in ("pp_mesh", "process_group")
         }
-        self._steps: dict[int, _Step] = {}
-        self._prepared: object = None
-        self._has_news = False
+        self._start(1.0 if max_norm is None else max_norm, options)
         self._follow(options.get("norm_type", 2.0))
-        self._log = accelerator.log
-        accelerator.clip_grad_norm_, accelerator.log = self._clip_grad_norm_, self._log_with_metrics
+        self._log, self._free_memory = accelerator.log, accelerator.free_memory
+        accelerator.clip_grad_norm_ = self._clip_grad_norm_
+        accelerator.log = self._log_with_metrics
+        accelerator.free_memory = self._let_go
         accelerator.register_save_state_pre_hook(self._save)
-        accelerator.register_load_state_pre_hook(lambda models, folder: self._host.load(folder))
+        accelerator.register_load_state_pre_hook(self._load)
+
+    def _start(self, max_norm: MaxNorm, options: dict[str, Any]) -> None:
+        self._host = ClipperPerSet(max_norm, options)
+        self._models: list[nn.Module] = []
+        self._holders: dict[int, AsCalled] = {}  # by the id of the model
+        self._steps: dict[int, _Step] = {}  # by the id of the optimizer
+        self._prepared: object = None
+        self._norm_type = 2.0
+        self._has_news = False
 
     @property
     def clipper(self) -> GradClipper:
+        """That of the optimizers which were clipped first. What is assigned to it reaches all."""
         return self._host.clipper
 
     def _follow(self, norm_type: float) -> None:
         """Build the clipper, and again if more has been prepared or the order has changed."""
         models, optimizers = self._accelerator._models, self._accelerator._optimizers
-        norm_type = float(self._host.options.get("norm_type", norm_type))
+        self._norm_type = norm_type = float(self._host.options.get("norm_type", norm_type))
         prepared = [*map(id, models), *map(id, optimizers), norm_type]
         if prepared == self._prepared:
             return
         inside = {id(param) for model in models for param in model.parameters()}
         loose = [param for key, param in held_by(optimizers).items() if key not in inside]
-        self._models = [*_wrapped(models), nn.ModuleDict({"unprepared": nn.ParameterList(loose)})]
+        unprepared = nn.ModuleDict({"unprepared": nn.ParameterList(loose)})
+        self._models = [*map(self._as_called, models), unprepared]
         self._host.bind(self._models, self._accelerator.is_main_process, norm_type=norm_type)
         self._steps = {id(each): self._steps.get(id(each)) or _Step(each) for each in optimizers}
         self._prepared = prepared
+
+    def _as_called(self, model: nn.Module) -> nn.Module:
+        if not self._accelerator.distributed_type.name.startswith("MULTI_"):  # those get DDP
+            return model
+        if id(model) not in self._holders:
+            self._holders[id(model)] = AsCalled(model)
+        return self._holders[id(model)]
 
     def _clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
         only_measures = not isinstance(max_norm, Tensor) and max_norm == math.inf
-        if not only_measures:
-            self._follow(norm_type)
+        self._follow(self._norm_type if only_measures else norm_type)
         given = {id(p): p for p in ([parameters] if isinstance(parameters, Tensor) else parameters)}
         known = {id(param): param for model in self._models for param in model.parameters()}
         if not given.keys() <= known.keys() | held_by(self._accelerator._optimizers).keys():
@@ -109,33 +118,50 @@ class _Attachment:
             )
         others = [param for key, param in known.items() if key not in given and param.is_leaf]
         steps = self._steps_of(given)
-        optimizers = [step.optimizer for step in steps]
-        if self._follows_max_norm and not only_measures:
-            self.clipper.max_norm = max_norm
-        held = held_by(optimizers)
-        unclipped = [param for param in others if id(param) in held and param.requires_grad]
-        if only_measures or unclipped:
-            self._unscale(optimizers)
         if only_measures:
-            with set_aside(others):
-                return fsdp_clip.clip_grad_norm_(self._models, math.inf, norm_type, **self._groups)
-        if self._host.result is not None and steps and all(step.skips for step in steps):
-            return self._host.result.total_norm  # an earlier call has dropped these gradients
-        if unclipped:  # they are stepped too, so a NaN among them has to show
-            with set_aside(param for param in others if id(param) not in held):
-                if not fsdp_clip.clip_grad_norm_(self._models, math.inf, **self._groups).isfinite():
-                    others = [param for param in others if id(param) not in held]
+            self._unscale(steps)
+            return self._norm_without(others, norm_type)
+        if self._follows_max_norm:
+            self.clipper.max_norm = max_norm
+        return self._guard(steps, others)
 
+    def _guard(self, steps: list[_Step], others: list[nn.Parameter]) -> Tensor:
+        """One decision for the optimizers of `steps`. All parameters but `others` are clipped."""
+        held = held_by(step.optimizer for step in steps)
+        unrelated = [param for param in others if id(param) not in held]
+        # Either an earlier call has dropped these gradients, or the loop left that step out.
+        skipped_norms = [step.skipped_norm for step in steps if step.skipped_norm is not None]
+        if steps and len(skipped_norms) == len(steps) and self._are_all_zero(unrelated):
+            if any(step.has_gradients() for step in steps):
+                return torch.zeros_like(skipped_norms[0])
+            return skipped_norms[0]
+
+        unclipped = [param for param in others if id(param) in held and param.requires_grad]
+        if unclipped:  # they are stepped too, so a NaN among them has to show
+            self._unscale(steps)
+            if not self._norm_without(unrelated).isfinite():
+                others = unrelated
+        self._host.choose(tuple(i for i, step in enumerate(self._steps.values()) if step in steps))
         with set_aside(others):
-            inner = [optimizer.optimizer for optimizer in optimizers]
-            result = self._host.before_step(inner, self._accelerator.scaler, None)
-        self._has_news = True
-        if self._host.incident is not None:
+            inner = [step.optimizer.optimizer for step in steps]
+            norm = self._host.before_step(inner, self._accelerator.scaler, None).total_norm
+        self._has_news, is_skipped = True, self._host.incident is not None
+        if is_skipped:
             for param in unclipped:
                 param.grad = None
-            for step in steps:
-                step.skip()
-        return result.total_norm
+        for step in steps:
+            step.settle(norm if is_skipped else None)
+        return norm
+
+    def _norm_without(self, others: list[nn.Parameter], norm_type: float = 2.0) -> Tensor:
+        with set_aside(others):
+            return fsdp_clip.clip_grad_norm_(self._models, math.inf, norm_type, **self._groups)
+
+    def _are_all_zero(self, others: list[nn.Parameter]) -> bool:
+        """All ranks answer alike, also one whose shards have no gradients in a sound step."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No gradient to clip")
+            return bool(self._norm_without(others) == 0)
 
     def _steps_of(self, given: dict[int, Tensor]) -> list[_Step]:
         """Those whose optimizers hold any of `given`. With only one, every call is for it."""
@@ -143,12 +169,12 @@ class _Attachment:
         holding = [s for s in steps if not given.keys().isdisjoint(held_by([s.optimizer]))]
         return holding if len(steps) > 1 else steps
 
-    def _unscale(self, optimizers: list[Any]) -> None:
+    def _unscale(self, steps: list[_Step]) -> None:
         if self._accelerator.scaler is None:
             return
-        for optimizer in optimizers:
+        for step in steps:
             try:
-                self._accelerator.scaler.unscale_(optimizer.optimizer)
+                self._accelerator.scaler.unscale_(step.optimizer.optimizer)
             except RuntimeError as error:
                 if "already been called" not in str(error):
                     raise
@@ -164,24 +190,46 @@ class _Attachment:
         if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
             self._host.save(folder)
 
+    def _load(self, models: object, folder: str) -> None:
+        self._follow(self._norm_type)
+        self._host.load(folder)
+
+    def _let_go(self, *objects: Any) -> Any:
+        """Whatever is prepared next is a new run, with the same options."""
+        for holder in self._holders.values():
+            holder.stop_looking()
+        self._start(self.clipper.max_norm, self._host.assigned_options())
+        return self._free_memory(*objects)
+
 
 class _Step:
     """Stands in for the `step` of a prepared optimizer, to tell Accelerate of our skips."""
 
+    skipped_norm: Tensor | None = None  # from a skip until the next step or decision
+
     def __init__(self, optimizer: Any) -> None:
-        self.optimizer, self.skips = optimizer, False
-        self._original = vars(optimizer).get("step")
+        self.optimizer, self._original = optimizer, vars(optimizer).get("step")
         optimizer.step = self
 
-    def skip(self) -> None:
-        self.skips = self.optimizer._is_overflow = True
+    @property
+    def __func__(self) -> Any:
+        """A scheduler takes `step` for a method, and binds its function to the optimizer anew."""
+        return lambda optimizer, *args, **kwargs: self(*args, **kwargs)
+
+    def settle(self, skipped_norm: Tensor | None) -> None:
+        self.skipped_norm = skipped_norm
+        self.optimizer._is_overflow = skipped_norm is not None
+
+    def has_gradients(self) -> bool:
+        return any(param.grad is not None for param in held_by([self.optimizer]).values())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = self.optimizer
         step = self._original or type(optimizer).step.__get__(optimizer)
         if not optimizer.gradient_state.sync_gradients:
             return step(*args, **kwargs)
-        optimizer._is_overflow = False
-        result = step(*args, **kwargs)  # it has no gradients to apply, but updates the scaler
-        optimizer._is_overflow, self.skips = optimizer._is_overflow or self.skips, False
+        skips = self.skipped_norm is not None and not self.has_gradients()
+        self.settle(None)
+        result = step(*args, **kwargs)  # after a skip it applies nothing, but updates the scaler
+        optimizer._is_overflow = optimizer._is_overflow or skips
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -94,7 +95,9 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         with set_aside(param for param in params if id(param) not in held and param.is_leaf):
             self._host.before_step(optimizer, _scaler_of(trainer), trainer.global_step + 1)
         metrics = self._host.metrics(is_logged=trainer._logger_connector.should_update_logs)
-        pl_module.log_dict(metrics, on_step=True, on_epoch=False)
+        # Lightning would upload each Python number to the GPU, with a sync. Tensors stay put.
+        values = torch.tensor(list(metrics.values()), device="cpu").unbind()
+        pl_module.log_dict(dict(zip(metrics, values, strict=True)), on_step=True, on_epoch=False)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_LOG_KEY] = self._host.log_state()

@@ -10,7 +10,7 @@ from torch import nn
 
 from fsdp_clip import GradClipper
 
-from ..support.oracle import near, whole_weights
+from ..support.oracle import assert_same_weights, near
 
 MAX_NORM, ITERATIONS = 2.0, 8
 REFUSALS = ("has not been updated since", "has already unscaled another optimizer")
@@ -70,7 +70,7 @@ class Setup:
 
     def assert_same_weights(self):
         for part, twin in zip(self.parts, self.twins, strict=True):
-            assert whole_weights(part).tolist() == near(whole_weights(twin).tolist(), 2e-3)
+            assert_same_weights(part, twin, 1e-4)
 
 
 class BareLoop(Setup):
@@ -142,13 +142,14 @@ class BareLoop(Setup):
 
     def step_by_hand(self, chosen):
         self.events.append(("scaler.step", chosen))
-        for optimizer in (self.optimizers[index] for index in chosen):
+        for index in chosen:
+            optimizer = self.optimizers[index]
             grads = [param.grad for param in optimizer.param_groups[0]["params"]]
             if self.scaler:
                 self.scaler.step(optimizer)
             elif all(grad is None or grad.isfinite().all() for grad in grads):
                 optimizer.step()
-        self.twin_step(chosen)
+            self.twin_step([index])
 
 
 class AccelerateLoop(Setup):

@@ -18,13 +18,13 @@ from . import loops
 
 
 def test_bare_loops():
-    finished = [loops.run(loops.BareLoop, seed) for seed in range(150)]
+    finished = [loops.run(loops.BareLoop, seed) for seed in (*range(150), 574, 1517)]
     assert sum(finished) > 0.75 * len(finished)
 
 
 def _under_accelerate(_):
     logging.disable()
-    return [loops.run(loops.AccelerateLoop, seed) for seed in range(150)]
+    return [loops.run(loops.AccelerateLoop, seed) for seed in range(600)]
 
 
 @pytest.mark.slow

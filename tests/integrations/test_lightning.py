@@ -307,3 +307,15 @@ GradClipCallback and gradient_clip_val would both clip. Remove gradient_clip_val
 GradClipCallback guards one optimizer, as it cannot tell which of several step together. Call GradClipper.step in your training_step instead.
 max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.""",
     )
+
+
+def _logs_tensors(device):
+    task, logged = Task(), []
+    log = task.log
+    task.log = lambda name, value, **options: (logged.append(value), log(name, value, **options))
+    make_trainer(device, "auto", GradClipCallback(MAX_NORM, track="layers")).fit(task)
+    assert logged and all(isinstance(value, torch.Tensor) and value.is_cpu for value in logged)
+
+
+def test_no_metric_is_a_number_which_lightning_would_upload_with_a_sync():
+    run_ranks(1, _logs_tensors)

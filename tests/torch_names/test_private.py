@@ -126,9 +126,8 @@ def _fully_shard(device):
     assert group.is_sharded and None in fully_shard.unsharded_parameters([group])
     record = fully_shard.records_in(group)[0]
     assert fully_shard.data_mesh_of(record) == gain.device_mesh
-    assert fully_shard.module_of(record) is job.model and not fully_shard.has_gradient(
-        group, record
-    )
+    assert fully_shard.module_of(record) is job.model.embed
+    assert not fully_shard.has_gradient(group, record)
     assert fully_shard.all_units() == [*job.model.layers, job.model]
     assert fully_shard.newest_unit()[0]() is job.model
     assert {id(gain), id(job.model.head)} < set(map(id, fully_shard.managed_by(job.model)))

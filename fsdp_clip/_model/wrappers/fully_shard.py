@@ -67,7 +67,7 @@ class FullyShard(Wrapper):
 
 
 class InsideFullyShard(Wrapper):
-    """The units around a submodule. They hold the whole model, so it keeps none of their records."""
+    """The units around a submodule. It keeps none of their records, which hold the whole model."""
 
     def __init__(self, units: list[Any], inside: set[int]) -> None:
         """`inside` has the ids of the submodule's own modules."""

@@ -112,3 +112,9 @@ def test_the_benchmark_reports_each_contender(tmp_path):
         assert peer["cpu_milliseconds"] > 0 and peer["milliseconds"] > 0
     assert cases["tiny-adagc"][2]["collectives"] == 2 * 9
     assert [row["contender"] for row in cases["large-blame"]] == ["GradClipper", "blame=True"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
+def test_the_benchmark_times_a_skip_in_a_large_job():
+    output = fork_script(1, "benchmarks/scale.py", 4096, "--layers", 1, "--rounds", 1)
+    assert re.search(r"4096  skip with blame +\d", output)

@@ -111,7 +111,7 @@ class Blame:
             if hook is None or not tensors.is_hooked_by(target, hook.handle):
                 self._hooks[id(target)] = _Hook(target, source.has_gradient)
 
-    def close_step(self, gradients: Gradients) -> None:
+    def close_step(self, gradients: Gradients) -> Measurement:
         sources = self.follow(gradients.model)
         self._last, hooks = self._measure(sources, gradients)
         for hook in hooks:
@@ -126,6 +126,7 @@ class Blame:
                 "else averages a plain model's gradients, pass its group as process_group.",
                 never_raise=True,
             )
+        return self._last
 
     def measurement(self, gradients: Gradients) -> Measurement:
         """That of the step under way, or else of the last one."""
@@ -137,9 +138,10 @@ class Blame:
     ) -> tuple[Measurement, list[_Hook]]:
         """With the hooks that it comes from. Those without a gradient belong to another step."""
         # An expert's gradient comes from other ranks' tokens, and is averaged over fewer ranks.
-        axes = max({source.axes: None for source in sources}, key=_width, default=())
+        widths = {axes: _width(axes) for axes in dict.fromkeys(s.axes for s in sources)}
+        axes = max(widths, key=_width, default=())
         with modes.no_overrides():
-            active = [s for s in sources if _width(s.axes) == _width(axes) and s.has_gradient()]
+            active = [s for s in sources if widths[s.axes] == widths[axes] and s.has_gradient()]
         hooks = [self._hooks[id(s.target)] for s in active if id(s.target) in self._hooks]
         norms = [norm for hook in hooks for norm in hook.norms]
         route = gradients.plan.route

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import devices
 from .._kernels.memory import is_ordinary
-from .._model.pieces import homes_in
+from .._model.model import Model
 from .._torch.dtensor import local_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def spoilt_buffers(roots: list[nn.Module]) -> list[str]:
+def spoilt_buffers(model: Model) -> list[str]:
     """The names of those with a NaN. Masks and observers hold infinities, but statistics do not."""
     names: list[str] = []
     peaks: list[Tensor] = []
-    for module, home in homes_in(roots).items():
+    for module, home in model.homes.items():
         for name, buffer in module.named_buffers(recurse=False):
             if _has_values(shard := local_of(buffer)):
                 peak = shard.amax().to(devices.widest(shard.device))  # a NaN wins

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,19 +10,20 @@ from typing import Any, NamedTuple
 import torch
 
 from .._engine.buffer import Columns
-from .._engine.gradients import Gradients, named_gradients
+from .._engine.gradients import Gradients, fetch
 from .._engine.labelers import ByName
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
 from .._engine.plan import Plan
 from .._engine.reach import hops_of
+from .._model.describe import describe
 from .._model.model import Model
-from .._model.pieces import Piece, homes_in
+from .._model.pieces import Piece
 from .._ranks import exchange
 from .._ranks.collectives import Hop
 from .._ranks.layout import Scope
 from .._torch import modes
-from .blame import Blame
+from .blame import Measurement
 from .buffers import spoilt_buffers
 from .suspects import NOBODY, verdict
 
@@ -65,45 +67,45 @@ class LastClip(NamedTuple):
 
 
 def explain(
-    model: Model,
-    scope: Scope,
+    step: Gradients,
     order: float,
-    top: int,
-    last: LastClip | None,
-    clip_by: Labels | None,
-    blame: Blame | None,
+    own: Measurement | None,
+    top: int = 10,
+    last: LastClip | None = None,
+    clip_by: Labels | None = None,
 ) -> Explanation:
-    """Every rank must call this. `clip_by` has the groups of `last`."""
-    model.own_count = len(model.parameters)  # an optimizer's other parameters are named too
-    unlabelled = named_gradients(model, scope, any_subset=True)
-    check_order(unlabelled.plan.route, order)
-    pieces, hops = unlabelled.plan.pieces, hops_of(unlabelled)
+    """Every rank must call this. `own` is from `blame`, and `clip_by` has the groups of `last`."""
+    check_order(step.plan.route, order)
+    scope, hops, model = step.plan.route.scope, hops_of(step), copy.copy(step.model)
+    shards, idle, moved = fetch(model)
+    pieces = describe(model, moved, any_subset=True)
+    model.own_count = len(model.parameters)  # an optimizer's other parameters are measured too
     groups: list[int | None] = [None] * len(pieces)
     if clip_by:
         groups = [slot.group for slot in clip_by.slots_of(model, pieces, scope)]
     for piece, name in zip(pieces, _distinct_names(model, pieces, scope), strict=True):
         piece.name = name
-    places = _places_of(unlabelled, groups, hops)
 
     labels = Labels(ByName("parameters", "track"), None)
     labels.agree(model, pieces, scope, hops)
     columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
     plan = Plan(model, pieces, scope, columns, labels)
-    gradients = Gradients(model, plan, unlabelled.tensors, unlabelled.idle)
+    gradients = Gradients(model, plan, plan.cut(shards), idle)
+    places = _places_of(gradients, groups, hops)
     title, by_name = _norms_by_name(gradients, order, labels.tracked, places, last, hops)
 
     nonfinite = {name: norm for name, norm in by_name.items() if not math.isfinite(norm)}
     finite = sorted(((n, v) for n, v in by_name.items() if n not in nonfinite), key=lambda p: -p[1])
     backward_order = sorted(nonfinite, key=lambda name: places[name].order, reverse=True)
     lines = _table(title, {name: nonfinite[name] for name in backward_order}, finite, order, top)
-    buffers = sorted(exchange.union(spoilt_buffers(model.selection.roots), hops))
+    buffers = sorted(exchange.union(spoilt_buffers(model), hops))
     if buffers:
         shown = ", ".join(map(printable, buffers[:3]))
         lines.append(
             f"{len(buffers)} buffers are not finite, and a skip does not mend them: {shown}"
             f"{', ...' if len(buffers) > 3 else ''}"
         )
-    found = verdict(blame.measurement(gradients), not nonfinite, hops) if blame else NOBODY
+    found = verdict(own, not nonfinite, hops) if own else NOBODY
     return Explanation(
         list(nonfinite),
         finite[:top],
@@ -172,7 +174,7 @@ def _distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str
     """With their root's index in front where two roots share a name, and bare ones with a stage."""
     names = [piece.name for piece in pieces]
     if len(set(names)) < len(names):
-        roots = {id(module): home.root for module, home in homes_in(model.selection.roots).items()}
+        roots = {id(module): home.root for module, home in model.homes.items()}
         for index, piece in enumerate(pieces):
             if piece.owner in roots:
                 names[index] = f"parameters[{roots[piece.owner]}].{piece.name}"

@@ -95,8 +95,10 @@ def _append_line(path: str | os.PathLike[str], line: bytes) -> None:
 
 def _strict(value: Any) -> Any:
     """JSON has no NaN or inf, so those become strings."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
         return {key: _strict(each) for key, each in value.items()}
     if isinstance(value, (list, tuple)):
         return [_strict(each) for each in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return value

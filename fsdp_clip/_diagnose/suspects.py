@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import socket
 from bisect import bisect_left
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -42,19 +43,20 @@ def verdict(mine: Measurement, is_finite: bool, hops: list[Hop]) -> Verdict:
         lowest = [min(axis.ranks) for axis in mine.axes if not axis.foreign] or [rank]
         own = _UNMEASURED if norm is None else norm, lowest[0], lowest[-1]
         table[:, rank] = table.new_tensor(own)
-    all_norms, firsts, seconds = exchange.largest(table, hops).tolist()
+    all_norms, firsts, seconds = exchange.largest(table, hops)
 
-    norms = {r: norm for r, norm in enumerate(all_norms) if not norm < 0}
+    norms = {r: norm for r, norm in enumerate(all_norms.tolist()) if not norm < 0}
     # Peers average with each other, along one axis or two. The corner of that mesh names them.
-    peers: dict[float, dict[int, float]] = {}
+    corners = seconds.long()[firsts.long().clamp(min=0)].tolist()
+    peers: dict[int, dict[int, float]] = defaultdict(dict)
     for peer, norm in norms.items():
-        peers.setdefault(seconds[int(firsts[peer])], {})[peer] = norm
+        peers[corners[peer]][peer] = norm
     suspects = {r: median for each in peers.values() for r, median in _suspects(each).items()}
 
     own_host = [(rank, socket.gethostname())] if rank in suspects else []
     hosts = dict(sorted(exchange.union(own_host, hops))) if suspects else {}
     lines = _lines(suspects, norms, hosts)
-    if unmeasured := all_norms.count(_UNMEASURED):
+    if unmeasured := int((all_norms == _UNMEASURED).sum()):
         lines.append(
             f"The gradients of {unmeasured} ranks came before blame had its hooks on them."
         )

@@ -18,7 +18,7 @@ from .._base import devices
 from .._base.arguments import norm_order, only_measures, skip_flag, whole_number
 from .._base.entry import entry_point
 from .._diagnose import incidents
-from .._diagnose.blame import Blame
+from .._diagnose.blame import Blame, Measurement
 from .._diagnose.explain import Explanation, LastClip, explain
 from .._diagnose.incidents import Incident
 from .._engine import reach
@@ -304,7 +304,8 @@ class GradClipper:
             scales = [scale.item() for scale in result.scales.values() or [result.scale]]
             last = LastClip(result.total_norm.item(), own_norm, scales, bool(self._groups))
         clip_by = self._labels if self._groups else None
-        return explain(model, scope, self._order, top, last, clip_by, self._blame)
+        own = self._blame.measurement(gradients) if self._blame else None
+        return explain(gradients, self._order, own, top, last, clip_by)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The counts and the rules' states, as CPU tensors that are equal on all ranks."""
@@ -369,8 +370,7 @@ class GradClipper:
 
         outcome = self._settle(norms, limit, gradients.device)
         result = outcome.result
-        if self._blame:
-            self._blame.close_step(gradients)
+        own = self._blame.close_step(gradients) if self._blame else None
         if scaled:
             scaled.report(~outcome.finite)
         sync = sync or listening or self._patience is not None
@@ -382,9 +382,7 @@ class GradClipper:
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
                 if listening:
                     loss_scale = scaled.loss_scale.item() if scaled else 1
-                    incident = self._incident(gradients, outcome, loss_scale)
-                    hops = reach.hops_of(gradients)
-                    incidents.announce(incident, self._on_skip, self._incident_log, hops)
+                    self._report(gradients, outcome, loss_scale, own)
                 self._check_patience(streak, result)
 
         if self._groups:
@@ -424,16 +422,15 @@ class GradClipper:
                 limits.run(rule, norms, own)
         self._tried = rules
 
-    def _incident(self, gradients: Gradients, outcome: Outcome, loss_scale: float) -> Incident:
+    def _report(
+        self, gradients: Gradients, outcome: Outcome, loss_scale: float, own: Measurement | None
+    ) -> None:
         """Every rank must call this."""
-        outsiders = gradients.model.parameters[gradients.model.own_count :]
-        model = Model(self._selection, outsiders, checked=False)
-        explanation = explain(
-            model, gradients.plan.route.scope, self._order, 10, None, None, self._blame
-        )
+        explanation = explain(gradients, self._order, own)
         norm, limit = outcome.result.total_norm.item(), float(outcome.skip_limit)
         reason = incidents.reason_for(bool(outcome.finite), norm, limit, loss_scale)
-        return Incident(self._state.steps(), reason, norm, limit, explanation)
+        incident = Incident(self._state.steps(), reason, norm, limit, explanation)
+        incidents.announce(incident, self._on_skip, self._incident_log, reach.hops_of(gradients))
 
     def _check_patience(self, streak: int, result: ClipResult) -> None:
         if self._patience is not None and streak > self._patience:

@@ -12,7 +12,7 @@ from .._torch import fsdp1
 from .._torch.modules import parameters_of
 from . import marks
 from .model import Model
-from .pieces import Home, Piece, homes_in
+from .pieces import Home, Piece
 from .placements import Layouts
 from .search import units_holding
 from .selection import Selection
@@ -54,7 +54,7 @@ def module_layouts(model: Model) -> list[Layout]:
 
     A rank whose marked module holds no expert must still join those whose modules do.
     """
-    distinct = dict.fromkeys(home.marks for home in homes_in(model.selection.roots).values())
+    distinct = dict.fromkeys(home.marks for home in model.homes.values())
     wrapped = [layout for wrapper in model.wrappers for layout in wrapper.layouts()]
     return [*wrapped, *(marks.apply(REPLICA, own) for own in distinct if own)]
 
@@ -64,7 +64,7 @@ def unmarked_pieces(model: Model, any_subset: bool) -> list[Piece]:
 
     Wrappers are read first, and claim their parameters. The rest go by their own types.
     """
-    homes, layouts = homes_in(model.selection.roots), Layouts()
+    homes, layouts = model.homes, Layouts()
     unclaimed = {id(param): position for position, param in enumerate(model.parameters)}
     pieces = []
     for wrapper in model.wrappers:

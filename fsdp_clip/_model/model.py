@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._torch import dtensor, fsdp1
 from . import marks
+from .pieces import Home, homes_in
 from .selection import Selection
 from .tree import Tree, walk
 from .wrappers import Wrapper
@@ -116,6 +118,11 @@ class Model:
         if self.replaced:
             return [self.replaced.get(id(param), param) for param in listed]
         return listed
+
+    @functools.cached_property
+    def homes(self) -> dict[nn.Module, Home]:
+        """Only a new plan or a report needs these."""
+        return homes_in(self.selection.roots)
 
     def signature(self, labelled: bool) -> Signature:
         """`labelled` says that the parameters may have been given labels one by one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -81,15 +82,16 @@ def nests(inner: Axis, outer: Axis) -> bool:
         return False
     if inner.foreign:
         return True
-    small, large = _period(inner), _period(outer)
+    small, large = (_period(axis.ranks, dist.get_world_size()) for axis in (inner, outer))
     return not (small and large) or large % small == 0
 
 
-def _period(axis: Axis) -> int | None:
-    """After how many ranks the pattern repeats, if `axis` is a line of a regular mesh."""
-    first, last = min(axis.ranks), max(axis.ranks)
-    stride = (last - first) // (axis.size - 1) if axis.size > 1 else 1
-    period = stride * axis.size
-    aligned = first % period < stride and dist.get_world_size() % period == 0
-    regular = aligned and axis.ranks == frozenset(range(first, last + 1, stride))
+@functools.lru_cache(maxsize=64)  # it takes time in proportion to the ranks
+def _period(ranks: frozenset[int], world: int) -> int | None:
+    """After how many ranks the pattern repeats, if `ranks` are a line of a regular mesh."""
+    first, last = min(ranks), max(ranks)
+    stride = (last - first) // (len(ranks) - 1) if len(ranks) > 1 else 1
+    period = stride * len(ranks)
+    aligned = first % period < stride and world % period == 0
+    regular = aligned and ranks == frozenset(range(first, last + 1, stride))
     return period if regular else None

@@ -1,7 +1,7 @@
 """Let all ranks along some hops learn the same facts, for a report. These sync with the host.
 
-Nothing here gathers a value from every rank. Thousands of ranks mostly hold the same names, and a
-copy from each would cost their number times the model's size.
+Nothing here gathers more than two numbers from every rank. Thousands of ranks mostly hold the same
+names, and a copy from each would cost their number times the model's size.
 """
 
 from __future__ import annotations
@@ -40,8 +40,17 @@ def union(items: Iterable[_T], hops: Iterable[Hop]) -> set[_T]:
     if modes.fake_mode():  # a dry run's tensors have no values, and it has no peers to hear from
         return known
     for hop in hops:
-        known |= _news(known, hop)
+        if not _all_have(known, hop):
+            known |= _news(known, hop)
     return known
+
+
+def _all_have(mine: set[_T], hop: Hop) -> bool:
+    """Whether all ranks have the same items, as they mostly do. That takes two numbers."""
+    (axis, device), digest = hop, _digest(mine)
+    bounds = move(torch.tensor([digest, -digest], device=CPU), device)
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, axis.group)
+    return bounds.tolist() == [digest, -digest]
 
 
 def _news(mine: set[_T], hop: Hop) -> set[_T]:

@@ -1,6 +1,7 @@
 """Planted faults. test_layouts.py and test_route.py show that sound layouts pass."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import fsdp_clip
 from fsdp_clip import validate
 
+from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of, start, wrap
 from ..support.models import Net
 from ..support.oracle import local, near, with_grad
@@ -157,3 +159,92 @@ def _after_the_step(device, name):
 @pytest.mark.parametrize("name", ["fsdp1-full_shard", "fsdp1-no_shard", "fsdp1-shard_grad_op-orig"])
 def test_after_the_optimizers_step(ranks, name):
     ranks(2, _after_the_step, name)
+
+
+def _peak_memory(_, dtype, shape):
+    import resource
+
+    param = nn.Parameter(torch.empty(shape, dtype=dtype))  # untouched pages cost nothing
+    param.grad = torch.ones(shape, dtype=dtype)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with Watch() as watch:
+        report = validate(param)
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    assert report.ok and report.reference_norm == near(math.sqrt(param.numel()))
+    assert watch.computing.count("randn") == 2
+    return grown / 1024
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak in Linux's unit")
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.float32, (2**26,)), (torch.bfloat16, (2, 2**26))]
+)
+def test_a_gradient_of_256_mib_is_read_in_blocks_with_two_random_draws(dtype, shape):
+    (mebibytes,) = run_ranks(1, _peak_memory, dtype, shape, backend=None)
+    assert mebibytes < 128
+
+
+def _differs_in_one_block(device):
+    grad = torch.ones(3, 2**20 + 5, device=device)
+    # Equal gradients may lie unlike in memory.
+    param = with_grad(grad.T.contiguous().T if dist.get_rank() else grad)
+    assert validate(param).ok
+    param.grad[2, -1 - dist.get_rank()] = -1
+    return validate(param)
+
+
+def test_two_elements_that_are_swapped_in_the_last_block_show(ranks):
+    assert "replicas differ between ranks 0 and 1" in _problems(ranks(2, _differs_in_one_block))
+
+
+def _odd_attributes(_):
+    class Touchy:
+        def __getattribute__(self, name):
+            raise AssertionError(f"validate has read {name}")
+
+    class Lazy(dict):
+        items = values = __iter__ = None
+
+    model, freed = nn.Linear(1, 1), nn.Parameter(torch.ones(2**20))
+    model(torch.ones(1)).backward()
+    freed.untyped_storage().resize_(0)
+    stray = with_grad(torch.ones(1))
+    vars(model).update(by_parameter={freed: stray}, proxy=Touchy(), lazy=Lazy(a=1), many=[Touchy()])
+    return [validate(model)]
+
+
+def test_a_modules_odd_attributes_are_not_run_or_printed():
+    (reports,) = run_ranks(1, _odd_attributes, backend=None)
+    assert _problems(reports).startswith("by_parameter[...]: it has a gradient, but is not among")
+
+
+def _no_gradients(device, name):
+    job = build(name, device)
+    return validate(job.model, **job.options)
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp1-full_shard", "ddp", "pipeline"])
+def test_it_is_not_ok_without_any_gradient(ranks, name):
+    assert _problems(ranks(2, _no_gradients, name)).startswith("No gradient to clip")
+
+
+def _stale_list(device):
+    job = build("fsdp2", device)
+    loss = job.loss()
+    params = [param for param in job.model.parameters() if param.requires_grad]
+    loss.backward()
+    return validate(params)
+
+
+def test_it_is_not_ok_for_a_list_that_has_missed_gradients(ranks):
+    assert "are not sharded like the DTensors" in _problems(ranks(2, _stale_list))
+
+
+def _unlike_lists(device):
+    params = list(build("fsdp2", device).backward().model.parameters())
+    return validate(params[dist.get_rank() :])
+
+
+def test_lists_of_unlike_lengths_are_reported_and_hang_nobody(ranks):
+    assert "unlike lists" in _problems(ranks(2, _unlike_lists))

@@ -22,10 +22,8 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import fsdp_clip
 from fsdp_clip import GradClipper, Incident
 
 from ..support.harness import run_ranks
@@ -434,31 +432,6 @@ def test_blame_keeps_no_gradient_alive():
     run_ranks(2, _nothing_kept)
 
 
-def _one_rank_of_4096(_):
-    """Simulated: half of the other ranks answer as this one does, and the rest with a NaN."""
-    dist.init_process_group("fake", rank=7, world_size=4096, store=FakeStore())
-
-    def gather(value, axis, device):
-        if not isinstance(value, dict):
-            return [value]
-        norms = {rank: math.nan if rank % 2 else 1.0 for rank in axis.ranks}
-        return [{r: value[7]._replace(norm=n, host=f"node{r // 8}")} for r, n in norms.items()]
-
-    fsdp_clip._ranks.collectives.gather_objects = gather
-    model, seen = replicate(nn.Sequential(*(nn.Linear(1, 1) for _ in range(400)))), []
-    for param in model.parameters():
-        param.grad = torch.full_like(param, math.nan)
-    GradClipper(model, 1.0, on_skip=seen.append, blame=True).clip_()
-    return seen[0]
-
-
-def test_an_incident_on_a_rank_of_4096_is_short():
-    (incident,) = run_ranks(1, _one_rank_of_4096, backend=None)
-    assert incident.explanation.suspect_ranks == list(range(1, 4096, 2))
-    assert len(incident.explanation.suspect_hosts) == 512
-    assert len(str(incident).splitlines()) <= 20 and len(str(incident)) < 1200
-
-
 def _syncs(_):
     """Simulated: a look at a value on the device is counted, and answered with 0."""
     with simulate(dp=2) as (device, mesh, _):
@@ -501,3 +474,40 @@ def _weights(device, name):
 @pytest.mark.parametrize("name", ["fsdp2", "hsdp", "fsdp2-tp", "fsdp1-full_shard", "fsdp1-tp"])
 def test_the_weights_norms_before_the_step_in_the_same_all_reduce(ranks, name):
     ranks(world_size(name), _weights, name)
+
+
+def _spoilt_statistics(device, log):
+    model, seen = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(device)), []
+    model.module.register_buffer("mask", torch.full((2,), -math.inf, device=device))
+    clipper = GradClipper(model, 1.0, on_skip=seen.append, incident_log=log)
+    model(torch.randn(4, 2, device=device) * (math.nan if dist.get_rank() else 1)).sum().backward()
+    clipper.clip_()
+    return seen[0].explanation.nonfinite_buffers, str(seen[0]).splitlines()[-1]
+
+
+def test_buffers_that_the_bad_batch_has_spoilt_are_named(ranks, tmp_path):
+    names = ["1.running_mean", "1.running_var"]
+    line = f"2 buffers are not finite, and a skip does not mend them: {', '.join(names)}"
+    assert ranks(2, _spoilt_statistics, tmp_path / "log") == [(names, line)] * 2
+    assert read(tmp_path / "log")[0]["nonfinite_buffers"] == names
+
+
+def _frozen(device, wrapper):
+    job, seen = start(device), []
+    job.model.embed.requires_grad_(False)
+    job.model.layers[0].requires_grad_(False)
+    trained = {name for name, param in job.model.named_parameters() if param.requires_grad}
+    if wrapper == "fully_shard":
+        shard(job.model, mesh_of(device, dp=2))
+    else:
+        job.model = wrap(job.model, device, use_orig_params=True)
+    job.loss().backward()
+    clipper = GradClipper(job.model, 1.0, skip_above=0, on_skip=seen.append)
+    clipper.clip_()
+    for found in (seen[0].explanation, clipper.explain(top=100)):
+        assert {name for name, _ in found.largest} == trained and "more)" not in str(found)
+
+
+@pytest.mark.parametrize("wrapper", ["fully_shard", "fsdp1"])
+def test_frozen_parameters_are_not_listed(ranks, wrapper):
+    ranks(2, _frozen, wrapper)

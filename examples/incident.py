@@ -77,7 +77,7 @@ def main():
     clipper = GradClipper(
         model,
         args.max_norm,
-        skip_above=Sigmas(),
+        skip_above=Sigmas(floor=1.0),
         blame=True,
         on_skip=report,
         incident_log=args.incident_log,

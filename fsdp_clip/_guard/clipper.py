@@ -75,7 +75,7 @@ class GradClipper:
         clip_by: Like `track`. Each label is a group that is clipped by its own norm. What is in
             no group is not clipped, but counts in the total norm.
         skip_above: Skip steps whose total norm is above this number, or above the threshold of
-            this rule, such as `Sigmas()`. Non-finite ones are always skipped.
+            this rule, such as `Sigmas(floor=max_norm)`. Non-finite ones are always skipped.
         max_consecutive_skips: Raise on every rank after more skips in a row than this.
         on_skip: Called on every rank with the `Incident` of each skipped step.
         incident_log: A file to which one rank appends a line of JSON for each skipped step.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from .integrations.training import save_a_tiny_model
-from .support.harness import ROOT
+from .support.harness import ROOT, run_command
 from .support.oracle import near
 from .support.scripts import fork_script
 
@@ -116,5 +116,5 @@ def test_the_benchmark_reports_each_contender(tmp_path):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
 def test_the_benchmark_times_a_skip_in_a_large_job():
-    output = fork_script(1, "benchmarks/scale.py", 4096, "--layers", 1, "--rounds", 1)
+    output = run_command(sys.executable, "benchmarks/scale.py", 4096, "--layers", 1, "--rounds", 1)
     assert re.search(r"4096  skip with blame +\d", output)

@@ -79,6 +79,8 @@ def validate(
     route = gradients.plan.route
     check_order(route, order)
     reach = route.everyone or tuple(filter(None, [world()]))
+    if route.between_stages:  # a stage that names fewer groups is reached through the others
+        reach *= 2
     report = examine(gradients, order, route.hops(gradients.device, reach))
     if process_group is None and len(report.ranks) < report.world_size:
         warn_once(

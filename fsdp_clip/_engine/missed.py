@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._base.warn import warn_once
 from .._kernels.memory import is_ordinary
+from .._model.wrappers.fully_shard import FullyShard, units_around
 from .._ranks.layout import REPLICA
 from .._torch import modes
 from .._torch.classes import DTensor
@@ -52,8 +53,14 @@ def out_of_sight(gradients: Gradients) -> str | None:
     are_all = len(idle) == gradients.model.own_count
     if cause := elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, are_all):
         return cause
-    is_list = bool(gradients.model.selection.tensors)  # a module would lead to the shards
-    return _COPIES if is_list and _has_unsharded_copies(gradients) else None
+    if not gradients.model.selection.tensors:  # a module leads to the shards
+        return None
+    # A clip can only guess which of them are such copies. Here there is time to look.
+    ids = set(map(id, idle))
+    sources = FullyShard(units_around(ids)).sources()
+    if any(id(source.target) in ids and source.has_gradient() for source in sources):
+        return f"Some of these parameters are copies, and their gradients are left out. {_CURE}"
+    return None
 
 
 def _look_at_missing(gradients: Gradients, pipelined: bool) -> str | None:

@@ -238,7 +238,31 @@ def _stale_list(device):
 
 
 def test_it_is_not_ok_for_a_list_that_has_missed_gradients(ranks):
-    assert "are not sharded like the DTensors" in _problems(ranks(2, _stale_list))
+    assert "are copies, and their gradients are left out" in _problems(ranks(2, _stale_list))
+
+
+def _unused_beside_shards(device):
+    params = list(build("fsdp2", device).backward().model.parameters())
+    assert validate([*params, nn.Parameter(torch.ones(1, device=device))]).ok
+
+
+def test_a_plain_parameter_that_is_merely_unused_is_no_problem(ranks):
+    ranks(2, _unused_beside_shards)
+
+
+def _one_stage_names_no_group(device):
+    mesh = mesh_of(device, pp=2, dp=2)
+    param = with_grad(torch.ones(2, device=device))
+    if mesh["pp"].get_local_rank():
+        param.grad[0] = dist.get_rank()
+    else:
+        fsdp_clip.mark_sharded(param, mesh["dp"])
+    return validate(param, pp_mesh=mesh["pp"])
+
+
+def test_a_stage_that_names_no_group_is_compared_through_the_others(ranks):
+    reports = ranks(4, _one_stage_names_no_group)
+    assert reports[0].ranks == [0, 1, 2, 3] and "between ranks 2 and 3" in _problems(reports)
 
 
 def _unlike_lists(device):

@@ -254,5 +254,4 @@ def test_only_the_documented_searches_touch_the_collector_and_nothing_reads_raw_
         ("search.py", "gc.get_objects"),
         ("search.py", "gc.get_freeze_count"),
         ("search.py", "gc.unfreeze"),
-        ("accelerate.py", "gc.get_objects"),
     }

@@ -96,7 +96,8 @@ def _random_layouts(device, depth, cases):
 
         if seed % 4 == 0:
             report = fsdp_clip.validate(params, order, **options)
-            assert report.ok and report.reference_norm == near(expected), (seed, report)
+            assert report.ok == bool(wholes), (seed, report)  # never ok without a gradient
+            assert report.reference_norm == near(expected), (seed, report)
         if seed % 4 == 1:
             # Under two names, a tied weight would count in full under each.
             own, shared = (params[:-1], params[-1:]) if is_tied else (params, [])

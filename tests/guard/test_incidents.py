@@ -495,7 +495,9 @@ def test_buffers_that_the_bad_batch_has_spoilt_are_named(ranks, tmp_path):
 def _frozen(device, wrapper):
     job, seen = start(device), []
     job.model.embed.requires_grad_(False)
-    job.model.layers[0].requires_grad_(False)
+    for layer in job.model.layers:
+        layer.up.requires_grad_(False)
+        layer.norm.requires_grad_(False)
     trained = {name for name, param in job.model.named_parameters() if param.requires_grad}
     if wrapper == "fully_shard":
         shard(job.model, mesh_of(device, dp=2))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import warnings
+from types import FrameType
 
 _given: dict[str, object] = {}
 
@@ -16,9 +17,7 @@ def warn_once(message: str, never_raise: bool = False) -> None:
     """
     if _given.get(message) is warnings.filters:
         return
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("fsdp_clip.", "torch.")):
-        frame, level = frame.f_back, level + 1
+    _, level = callers_frame()
     try:
         warnings.warn(message, stacklevel=level)
     except Warning:  # the filters turn warnings into errors
@@ -26,3 +25,11 @@ def warn_once(message: str, never_raise: bool = False) -> None:
             raise
         logging.getLogger("fsdp_clip").warning(message)
     _given[message] = warnings.filters
+
+
+def callers_frame() -> tuple[FrameType | None, int]:
+    """The first frame outside this library and torch, and its `stacklevel` for the one who asks."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("fsdp_clip.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    return frame, level

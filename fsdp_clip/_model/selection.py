@@ -25,7 +25,7 @@ class Selection:
         self.source: nn.Module | None = None
         if isinstance(parameters, GeneratorType):
             self.is_generator, self.was_used_up = True, parameters.gi_frame is None
-            self.source = _module_behind(parameters)
+            self.source = module_behind(parameters)
 
         self.roots: list[nn.Module] = []
         self.tensors: list[Tensor] = []
@@ -53,7 +53,7 @@ def selection_of(given: Parameters | Selection) -> Selection:
     return given if isinstance(given, Selection) else Selection(given)
 
 
-def _module_behind(generator: Any) -> nn.Module | None:
+def module_behind(generator: Any) -> nn.Module | None:
     """The module of a `module.parameters()` that has not been started."""
     if generator.gi_frame is None or generator.gi_code is not nn.Module.parameters.__code__:
         return None

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import os
 import pkgutil
+import shutil
 import sys
+import tempfile
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
-from .._torch.interpreter import run_as_main
-from .patch import patch
+from .._torch.interpreter import run_as_main, wind_down
+from . import children
+from .patch import Patch
+from .tally import Fact, Tally, say, summary, verdicts_in
+from .torchrun import Ranks
 
 _OURS = (__name__, run_as_main.__module__)
-USAGE = "usage: python -m fsdp_clip [--audit] (SCRIPT | -m MODULE) [ARGUMENTS ...]"
+USAGE = "usage: python -m fsdp_clip [--audit [--strict]] (SCRIPT | -m MODULE) [ARGUMENTS ...]"
 HELP = f"""{USAGE}
 
 Run a training script with fsdp_clip in the place of torch.nn.utils.clip_grad_norm_, and of the
-clip_grad_norm_ methods of FSDP1 and Accelerate. The script needs no change. Under torchrun:
+clip_grad_norm_ methods of FSDP1 and Accelerate. The script needs no change, and the Python
+processes that it starts are reached too. Under torchrun:
 
     torchrun --nproc-per-node 8 -m fsdp_clip [--audit] train.py ARGUMENTS
 
 options:
   --audit     change nothing, and print whether the script's own clip gets the true norm
+  --strict    with --audit, exit with 3 unless there was a verdict and all were ok
   -m MODULE   run a module, as python -m does
   -h, --help  show this and exit
 
@@ -31,7 +39,7 @@ Everything after the script or the module is passed on to it."""
 
 
 def main(arguments: list[str]) -> None:
-    audit = False
+    options = set()
     while arguments and arguments[0].startswith("-") and arguments[0] != "-m":
         option, *arguments = arguments
         if option in ("-h", "--help"):
@@ -39,11 +47,13 @@ def main(arguments: list[str]) -> None:
             return
         if option == "--":
             break
-        if option != "--audit":
+        if option not in ("--audit", "--strict"):
             _fail(
                 f"{USAGE}\nfsdp_clip: {option} is no option of ours. A script's go after its name."
             )
-        audit = True
+        options.add(option)
+    if options == {"--strict"}:
+        _fail(f"{USAGE}\nfsdp_clip: --strict needs --audit. To patch the script, pass neither.")
     if arguments in ([], ["-m"]):
         _fail(f"{USAGE}\nfsdp_clip: name the script or the module to run.")
     if arguments[0] != "-m" and not os.path.exists(arguments[0]):
@@ -51,18 +61,64 @@ def main(arguments: list[str]) -> None:
             f"fsdp_clip: can't open file {os.path.abspath(arguments[0])!r}: there is no such file."
         )
 
-    applied = patch(audit=audit)
+    job = _Job(audit="--audit" in options, strict="--strict" in options)
     try:
         _run(arguments)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+    except KeyboardInterrupt:
+        raise
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
-            raise
-        applied._has_seen_a_clip = True  # it may just not have got that far
-        if isinstance(error, (SystemExit, KeyboardInterrupt)):
-            raise
         traceback = _from_the_script(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         raise SystemExit(1) from None
+    job.has_succeeded = True
+    wind_down()
+    if job.finish():
+        raise SystemExit(3)
+
+
+class _Job:
+    """Patches this process and its children, and sums up what they have seen."""
+
+    def __init__(self, audit: bool, strict: bool) -> None:
+        self.has_succeeded = False
+        self._strict, self._ranks, self._process = strict, Ranks(), os.getpid()
+        self._folder = tempfile.mkdtemp(prefix="fsdp_clip-")
+        path = os.path.join(self._folder, "tally")
+        self._tally = Tally(path)
+        self._patch = Patch(audit, self._tally)
+        children.reach(audit, path)
+        atexit.register(self._finish_a_failure)
+
+    def finish(self) -> bool:
+        """Whether `--strict` fails this process."""
+        if os.getpid() != self._process:  # the script has forked
+            return False
+        ranks, own = self._ranks, self._end()
+        ranks.hand_in(own)
+        verdicts = set(verdicts_in(own))
+        fails = bool(verdicts - {"ok"})
+        if ranks.rank == 0:
+            facts = own | ranks.all_facts(is_patient=self._strict)
+            say(summary(facts))
+            fails = fails or not verdicts_in(facts)
+        ranks.leave(with_error=self._strict and fails)
+        return self._strict and fails
+
+    def _finish_a_failure(self) -> None:
+        if self.has_succeeded or os.getpid() != self._process:
+            return
+        facts = self._end()
+        if facts and self._ranks.rank == 0:  # with none, it may just not have got that far
+            say(summary(facts))
+
+    def _end(self) -> set[Fact]:
+        self._patch.undo()
+        facts = self._tally.facts()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return facts
 
 
 def _run(arguments: list[str]) -> None:

@@ -1,28 +1,28 @@
-"""`patch`: put our clip in the place of torch's, FSDP1's and Accelerate's."""
+"""`patch`: put our clip, or the audit, in the place of torch's, FSDP1's and Accelerate's."""
 
 from __future__ import annotations
 
 import atexit
 import functools
-import os
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
 
-from .._model.selection import Selection
 from .._torch import accelerator as accelerate
-from .._torch import modes
 from .._torch.classes import FullyShardedDataParallel
-from . import calls
-from .audit import Audit
-from .calls import Call
-from .import_hook import AfterImport
+from .._torch.clip_grad import MEASURE, SCALE
+from .._torch.compiler import run_when_traced
+from . import calls, peers, roll_call
+from .audit import scalers, taps
+from .audit.audit import Audit
+from .site import calling_site
+from .startup.fsdp_clip_import_hook import AfterImport
+from .tally import LEFT_ALONE, REPLACED, Fact, Tally, launchers_rank, say, summary
 
-_NAME = "clip_grad_norm_"
+_CLIP = "clip_grad_norm_"
 _active: list[Patch] = []  # the last one decides
 _undo_steps: list[Callable[[], None]] = []
 
@@ -30,8 +30,8 @@ _undo_steps: list[Callable[[], None]] = []
 def patch(*, audit: bool = False) -> Patch:
     """Take over `torch.nn.utils.clip_grad_norm_`, and the methods of FSDP1 and Accelerate.
 
-    It takes effect at once, but not on names that were imported before. To catch those too, start
-    the script with `python -m fsdp_clip`.
+    It takes effect at once, but not on names that were imported before, and not in the processes
+    that this one spawns. To reach those too, start the script with `python -m fsdp_clip`.
 
     Args:
         audit: Leave the clipping to the original, and print whether its first norms were right.
@@ -39,18 +39,25 @@ def patch(*, audit: bool = False) -> Patch:
     Returns:
         An object with an `undo` method, which is also a context manager.
     """
-    return Patch(audit)
+    applied = Patch(audit, Tally())
+    if len(_active) == 1:
+        atexit.register(_sum_up)
+        _undo_steps.append(functools.partial(atexit.unregister, _sum_up))
+    return applied
 
 
 class Patch:
-    def __init__(self, audit: bool) -> None:
-        self._audit, self._has_seen_a_clip = Audit() if audit else None, False
+    def __init__(self, audit: bool, tally: Tally) -> None:
+        self._audit, self._tally = Audit(_note) if audit else None, tally
         if not _active:
             _install()
         _active.append(self)
+        _announce()
 
     def undo(self) -> None:
         """Put the originals back. A second call does nothing."""
+        if self._audit:
+            self._audit.settle()
         if self in _active:
             _active.remove(self)
         while _undo_steps and not _active:
@@ -64,100 +71,123 @@ class Patch:
 
 
 def _install() -> None:
-    _replace([torch.nn.utils, torch.nn.utils.clip_grad], calls.torch_clip, _audit_torch)
-    _replace([FullyShardedDataParallel], calls.fsdp1_clip, _audit_fsdp1)
-    hook = AfterImport("accelerate.accelerator", _replace_in_accelerate)
-    atexit.register(_say_if_unused)
-    _undo_steps.extend([hook.remove, functools.partial(atexit.unregister, _say_if_unused)])
+    homes = [(torch.nn.utils, _CLIP), (torch.nn.utils.clip_grad, _CLIP)]
+    _replace(homes, _clipper(calls.torch_clip, taps.torch_clip))
+    _replace([(FullyShardedDataParallel, _CLIP)], _clipper(calls.fsdp1_clip, taps.fsdp1_clip))
+    _undo_steps.append(AfterImport("accelerate.accelerator", _replace_in_accelerate).remove)
+    _replace(MEASURE, _measure)
+    _replace(SCALE, _scale)
+    for home, name, watch in scalers.WATCHED:
+        _replace([(home, name)], watch)
+    _undo_steps.append(scalers.forget)
+    if dist.is_available():
+        for module in (dist, dist.distributed_c10d, dist.device_mesh):
+            _replace([(module, "init_process_group")], _start_group)
 
 
 def _replace_in_accelerate(module: ModuleType) -> None:
-    _replace(
-        [module.Accelerator], calls.accelerate_clip, _audit_accelerate, accelerate.hides_gradients
-    )
+    clipper = _clipper(calls.accelerate_clip, taps.accelerate_clip)
+
+    def clip(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        if accelerate.hides_gradients(accelerator):
+            return original(accelerator, *args, **kwargs)
+        return clipper(original, accelerator, *args, **kwargs)
+
+    _replace([(module.Accelerator, _CLIP)], clip)
 
 
-def _replace(
-    homes: list[Any],
-    ours: Callable[..., Tensor],
-    audited: Callable[..., Tensor],
-    is_beyond_us: Callable[[Any], bool] | None = None,
-) -> None:
-    original = getattr(homes[0], _NAME, None)
+def _replace(homes: list[tuple[Any, str]], ours: Callable[..., Any]) -> None:
+    """`homes` are the names of one function. `ours` gets that, and then the call's arguments."""
+    original = getattr(*homes[0], None)
     if original is None:  # a torch without distributed support
         return
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not _active or (is_beyond_us and is_beyond_us(args[0])):  # its name may outlive `undo`
+        if not _active:  # its name may outlive `undo`
             return original(*args, **kwargs)
-        for each in _active:
-            each._has_seen_a_clip = True
-        audit = _active[-1]._audit
-        if audit is None:
-            return ours(*args, **kwargs)
-        if audit.is_due:
-            return audited(audit, original, *args, **kwargs)
-        return original(*args, **kwargs)
+        return ours(original, *args, **kwargs)
 
-    for home in homes:
-        _undo_steps.append(functools.partial(setattr, home, _NAME, getattr(home, _NAME)))
-        setattr(home, _NAME, replacement)
+    for home, name in [pair for pair in homes if hasattr(*pair)]:  # torch may drop a private one
+        _undo_steps.append(functools.partial(setattr, home, name, getattr(home, name)))
+        setattr(home, name, replacement)
 
 
-@modes.never_compiled
-def _audit_torch(
-    audit: Audit,
-    original: Any,
-    parameters: Any,
-    max_norm: Any,
-    norm_type: Any = 2.0,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    selection, again = _read_twice(parameters)
-    call = Call("torch.nn.utils.clip_grad_norm_", selection, norm_type, [])
-    return audit.run(call, lambda: original(again, max_norm, norm_type, *args, **kwargs))
+def _clipper(replaced: Callable[..., Any], tap: Callable[..., Any]) -> Callable[..., Any]:
+    def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if _active[-1]._audit:
+            return _audited(tap, original, *args, **kwargs)
+        _note_replaced()
+        return replaced(*args, **kwargs)
+
+    return clip
 
 
-@modes.never_compiled
-def _audit_fsdp1(
-    audit: Audit, original: Any, model: Any, max_norm: Any, norm_type: Any = 2.0
-) -> Tensor:
-    call = Call("FSDP1's clip_grad_norm_", Selection(model), norm_type, [])
-    return audit.run(call, lambda: original(model, max_norm, norm_type))
+def _measure(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if _active[-1]._audit and not torch.compiler.is_compiling():
+        return _audited(taps.measure, original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
-@modes.never_compiled
-def _audit_accelerate(
-    audit: Audit,
-    original: Any,
-    accelerator: Any,
-    parameters: Any,
-    max_norm: Any,
-    norm_type: Any = 2,
-) -> Tensor:
-    selection, again = _read_twice(parameters)
-    around, scale = calls.fsdp1_models(accelerator), accelerate.loss_scale(accelerator)
-    call = Call("accelerator.clip_grad_norm_", selection, norm_type, around, scale)
-    return audit.run(call, lambda: original(accelerator, again, max_norm, norm_type))
+def _scale(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if _active[-1]._audit:
+        return _audited(taps.scale, original, *args, **kwargs)
+    _note_left_alone()
+    return original(*args, **kwargs)
 
 
-def _read_twice(parameters: Any) -> tuple[Selection, Any]:
-    """A selection, and an argument that means to the original what `parameters` did."""
-    selection = Selection(parameters)
-    if isinstance(parameters, Tensor) or selection.roots:
-        return selection, parameters
-    if selection.is_generator:
-        return selection, (param for param in selection.tensors)
-    return selection, selection.tensors
+def _audited(tap: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
+    audit = _active[-1]._audit
+    if torch.compiler.is_compiling():  # to look would break the graph
+        _give_up_on_compiled()
+    elif audit and not audit.is_inside_a_clip:
+        return tap(audit, original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
-def _say_if_unused() -> None:
-    if _active and not _active[0]._has_seen_a_clip and os.environ.get("RANK", "0") == "0":
-        print(
-            "fsdp_clip saw no clip: nothing called clip_grad_norm_ of torch, FSDP1 or Accelerate. "
-            "The script does not clip, clips in a way of its own, or imported the function before "
-            "the patch.",
-            file=sys.stderr,
+def _start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    _announce()
+    return result
+
+
+def _announce() -> None:
+    if not _active[-1]._audit:
+        peers.announce()
+
+
+def _note(fact: Fact) -> None:
+    for each in _active:
+        each._tally.note(fact)
+
+
+@run_when_traced
+def _note_replaced() -> None:
+    _note(Fact(REPLACED, calling_site()))
+
+
+@run_when_traced
+def _note_left_alone() -> None:
+    tally, fact = _active[-1]._tally, Fact(LEFT_ALONE, calling_site())
+    if not tally.has(LEFT_ALONE) and roll_call.is_first(LEFT_ALONE):
+        say(
+            f"fsdp_clip leaves the clip in two calls at {fact.site} alone, as the script may add "
+            "to the norm between them. To check it, pass --audit. To replace it, call "
+            "fsdp_clip.clip_grad_norm_(model, max_norm) there."
         )
+    _note(fact)
+
+
+@run_when_traced
+def _give_up_on_compiled() -> None:
+    if audit := _active[-1]._audit:
+        audit.give_up_on_compiled(calling_site())
+
+
+def _sum_up() -> None:
+    """At exit, for a `patch` that was never undone."""
+    for each in _active:
+        if each._audit:
+            each._audit.settle()
+    if launchers_rank() == 0:
+        say(summary(_active[0]._tally.facts()))

@@ -1,43 +1,165 @@
 """Agreeing through the store, where a rank that never comes costs a wait and not a hang.
 
-An audit must not change whether a script runs. Its collectives would, if the script clips on
-only some ranks, so it first asks whether all are there.
+A collective would hang or abort a job whose ranks make unlike calls. It would also set up a
+communicator that the job may have no memory for.
 """
 
 from __future__ import annotations
 
+import os
+import pickle
 import time
-import zlib
-from collections import Counter
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-from .._ranks.axis import Axis
+import torch.distributed as dist
+
+from .._ranks.axis import this_rank, world_size
 from .._torch import groups
 
+_Record = TypeVar("_Record")
+_Answer = TypeVar("_Answer")
+
 PATIENCE = 20.0  # seconds. The ranks have just finished a backward together.
+_TIME_TO_DECIDE = 120.0
 
-_rounds: Counter[str] = Counter()
+_missed_before: set[str] = set()  # topics at which it is not worth waiting long again
+_excused_in: weakref.WeakSet[Any] = weakref.WeakSet()  # the worlds in which this rank is excused
 
 
-def all_present(axes: Iterable[Axis]) -> bool:
-    """Whether every rank along `axes` has called this. Those that have get the same answer."""
-    present = True
-    for axis in (axis for axis in axes if not axis.foreign):
-        name = f"{min(axis.ranks)}/{zlib.crc32(repr(sorted(axis.ranks)).encode())}"
-        _rounds[name] += 1
-        store, key = groups.store(), f"fsdp_clip/roll_call/{name}/{_rounds[name]}"
-        deadline, answer = time.monotonic() + PATIENCE, f"{key}/answer"
-        count = store.add(key, int(present))
-        while present and count < axis.size and time.monotonic() < deadline:
-            if store.check([answer]):
-                break
-            time.sleep(0.01)
-            count = store.add(key, 0)
-        # The first answer stands, so a rank that comes just too late learns that it has.
-        present = store.compare_set(answer, "", "yes" if count == axis.size else "no") == b"yes"
-    return present
+def has_peers() -> bool:
+    """Those of a dry run, on the "fake" backend, never answer."""
+    return world_size() > 1 and dist.get_backend() != "fake"
+
+
+def own_part_of(store: Any, folder: str = "") -> Any:
+    """torchrun keeps its store when it restarts the ranks."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"fsdp_clip/{attempt}/{folder}", store)
+
+
+def job_store(folder: str = "") -> Any:
+    return own_part_of(groups.store(), folder)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """The store's own `wait` would log a stack trace when the time is up."""
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.25)
+    return True
 
 
 def is_first(topic: str) -> bool:
     """True on one rank only, of all that ask about `topic`."""
-    return not groups.is_started() or groups.store().add(f"fsdp_clip/first/{topic}", 1) == 1
+    return not has_peers() or job_store("first").add(topic, 1) == 1
+
+
+def set_excused(is_excused: bool) -> None:
+    """Tell the whole world's meetings whether to do without this rank."""
+    if not has_peers() or is_excused == (dist.group.WORLD in _excused_in):
+        return
+    job_store().add("excused", 1 if is_excused else -1)
+    if is_excused:
+        _excused_in.add(dist.group.WORLD)
+    else:
+        _excused_in.discard(dist.group.WORLD)
+
+
+class Meeting(Generic[_Record, _Answer]):
+    """Each rank hands in a record. One of them reads all, and the others read only its answer.
+
+    Each rank's nth meeting on a topic is the same one. It may have several rounds, in which the
+    earlier record of a rank stands if it does not come again.
+
+    Args:
+        decide: Gets the records, and how many ranks have none.
+        size: How many ranks are to come. By default it is the world, less those that are excused.
+
+    Attributes:
+        all_came: Whether the last round had all the ranks that it waited for.
+    """
+
+    def __init__(
+        self, topic: str, decide: Callable[[list[_Record], int], _Answer], size: int | None = None
+    ) -> None:
+        self._topic, self._decide, self._size = topic, decide, size or world_size()
+        self._takes_excuses, self._is_alone = size is None, not has_peers()
+        self._folder, self._seat = "", 0
+        self._seated = self._absent = 0  # as the first round found them
+        self.round, self.all_came = 0, False
+
+    def hold(self, record: _Record) -> _Answer:
+        self.round += 1
+        if not self._is_alone:
+            store = self._enter(record)
+            self._seated, self._absent, self.all_came, answer = self._await_answer(store)
+            if not self.all_came:
+                _missed_before.add(self._topic)
+            self._is_alone = self._seat > self._seated  # it came too late
+        if self._is_alone:
+            self.all_came = self._size == 1
+            return self._decide([record], self._size - 1)
+        return answer
+
+    def last_answer(self, own: _Answer) -> _Answer:
+        """Other ranks may have held more rounds since this one got `own`."""
+        if self._is_alone or not has_peers():
+            return own
+        store = job_store(self._folder)
+        return pickle.loads(store.get("last"))[-1] if store.check(["last"]) else own
+
+    def _enter(self, record: _Record) -> Any:
+        if self.round == 1:
+            set_excused(False)
+            turn = job_store(self._topic).add(f"turn/{this_rank()}", 1)
+            self._folder = f"{self._topic}/{turn}"
+            self._seat = job_store(self._folder).add("seats", 1)
+        store = job_store(self._folder)
+        store.set(f"record/{self._seat}", pickle.dumps(record))
+        return store
+
+    def _await_answer(self, store: Any) -> tuple[int, int, bool, _Answer]:
+        came, chair, answer, read = (
+            f"{self.round}/{n}" for n in ("came", "chair", "answer", "read")
+        )
+
+        def is_answered() -> bool:
+            return bool(store.check([answer]))
+
+        def is_quorate() -> bool:
+            return store.add(came, 0) + self._excused() >= wanted
+
+        wanted = self._size if self.round == 1 else self._seated
+        if store.add(came, 1) < wanted:
+            # A rank that is excused gets this long too, as it may have found gradients since.
+            wait_until(is_answered, PATIENCE / 10)
+            if self._topic not in _missed_before:
+                wait_until(lambda: is_answered() or is_quorate(), PATIENCE * 0.9)
+        if store.add(chair, 1) == 1:
+            minutes = self._chair(store, is_quorate())
+            store.set("last", minutes)
+            store.set(answer, minutes)
+        if not wait_until(is_answered, _TIME_TO_DECIDE):
+            raise TimeoutError("the rank that compares the records has not answered")
+        found = pickle.loads(store.get(answer))
+        store.add(read, 1)
+        if this_rank() == 0:  # it may host the store, and be about to exit
+            wait_until(lambda: store.add(read, 0) >= store.add(came, 0), PATIENCE)
+        return found
+
+    def _excused(self) -> int:
+        return job_store().add("excused", 0) if self._takes_excuses and self.round == 1 else 0
+
+    def _chair(self, store: Any, all_came: bool) -> bytes:
+        if self.round == 1:
+            self._seated = store.add("seats", 0)
+            self._absent = max(self._size - self._seated - self._excused(), 0)
+            all_came = not self._absent
+        keys = [f"record/{seat + 1}" for seat in range(self._seated)]
+        answer = self._decide(list(map(pickle.loads, store.multi_get(keys))), self._absent)
+        return pickle.dumps((self._seated, self._absent, all_came, answer))

@@ -10,6 +10,7 @@ if TYPE_CHECKING or dist.is_available():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FlatParameter, FSDPModule, FullyShardedDataParallel
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
     from torch.distributed.tensor import DTensor, Partial, Replicate
 else:
 
@@ -18,6 +19,7 @@ else:
 
     AsyncCollectiveTensor = DeviceMesh = DTensor = FlatParameter = FSDPModule = _Absent
     FullyShardedDataParallel = Partial = ProcessGroup = Replicate = Replicated = _Absent
+    ShardedGradScaler = _Absent
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -30,4 +32,5 @@ __all__ = [
     "ProcessGroup",
     "Replicate",
     "Replicated",
+    "ShardedGradScaler",
 ]

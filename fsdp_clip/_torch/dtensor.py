@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from types import NoneType, SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from .classes import AsyncCollectiveTensor, DTensor
 
 _ALREADY_LOCAL = {Tensor, nn.Parameter, NoneType}
+_ORDERS = {"sum": 1.0, "max": math.inf, "min": -math.inf}
 LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spec there
 
 
@@ -63,3 +65,8 @@ def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: An
     if mesh is not None:
         setattr(tensor, LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
     return tensor
+
+
+def order_of_terms(placement: Any) -> float:
+    """A norm that is placed as this Partial is the norm, of this order, of the ranks' values."""
+    return getattr(placement, "norm_type", None) or _ORDERS[placement.reduce_op]

@@ -66,6 +66,13 @@ def unsharded_parameters(groups: Sequence[Any]) -> list[Tensor | None]:
     return [getattr(param, "unsharded_param", None) for param in params]
 
 
+def shards_by_copy(groups: Sequence[Any]) -> dict[int, Tensor]:
+    """The sharded parameters, by the ids of the unsharded copies that forwards have made."""
+    records = [record for group in groups for record in group.fsdp_params]
+    pairs = zip(unsharded_parameters(groups), records, strict=True)
+    return {id(copy): record.sharded_param for copy, record in pairs if copy is not None}
+
+
 def records_in(group: Any) -> list[Any]:
     """Its own record of each parameter."""
     return group.fsdp_params

@@ -1,12 +1,18 @@
-"""Act on a module once something else has imported it, without importing it ourselves."""
+"""Act on a module once something else has imported it, without importing it ourselves.
+
+Every child process loads this file by itself, so it imports nothing that takes time.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 class AfterImport:
@@ -26,7 +32,8 @@ class AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # an earlier one may be asking us
+        others = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec is not None and spec.loader is not None:
             self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]

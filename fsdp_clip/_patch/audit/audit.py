@@ -1,0 +1,218 @@
+"""The course of an audit: which calls make one clip, when the ranks meet, and who speaks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+
+from ..._ranks.axis import this_rank
+from ..._torch import modes
+from .. import roll_call
+from ..roll_call import Meeting
+from ..tally import UNJUDGED, Fact, say
+from . import missed
+from .budgets import LOOKS, MODELS, SPENT, Budget, Budgets
+from .call import Call
+from .clip import Clip, first_line, local_value
+from .holding import Holding
+from .measured import Measured
+from .verdict import Verdict, judge, report
+
+
+@dataclass
+class _Open:
+    """A clip whose verdict is ready, and stands unless a further call shares its norm."""
+
+    clip: Clip
+    budget: Budget
+    meeting: Meeting[Holding, Verdict]
+    rank: int  # the process group may be gone when the verdict is given
+    verdict: Verdict | None = None
+    at_exit: Finalize | None = None
+
+
+class _Inside(threading.local):
+    a_clip = False
+
+
+class Audit:
+    """It passes on every call as it came, and raises only what the original raises."""
+
+    def __init__(self, note: Callable[[Fact], None]) -> None:
+        self._note, self._budgets, self._measured = note, Budgets(), Measured()
+        self._inside = _Inside()
+        self._open: _Open | None = None
+        self._last_norm: Any = None  # of a clip in two calls
+        self._given_up: set[str] = set()
+        self._may_be_an_empty_stage = True
+
+    @property
+    def is_inside_a_clip(self) -> bool:
+        """One clipper may call another."""
+        return self._inside.a_clip
+
+    def note_measured(self, tensors: list[Any], order: float) -> None:
+        self._measured.add(tensors, order)
+        self._last_norm = None
+        with contextlib.suppress(Exception):
+            if not tensors:
+                self._excuse_an_empty_stage()
+            elif not tensors[0].requires_grad:
+                self._may_be_an_empty_stage = False
+                roll_call.set_excused(False)
+
+    def run(self, call: Call, original: Callable[[], Any]) -> Any:
+        self._inside.a_clip = True
+        try:
+            budget = self._budgets.of(call)
+            if self._open or (budget.is_due and not self._shares_the_last_norm(call)):
+                return self._run_and_look(call, budget, original)
+            self._pass_over(call, budget)
+            return original()
+        finally:
+            self._inside.a_clip, self._last_norm = False, call.norm
+            self._measured.mark_used()
+
+    def settle(self) -> None:
+        """Give the verdict that was waiting for more calls. This communicates nothing."""
+        waiting, self._open = self._open, None
+        if waiting and waiting.at_exit:
+            waiting.at_exit()  # it runs once, and not in a fork of this process
+
+    def give_up_on_compiled(self, site: str) -> None:
+        self._give_up(
+            site,
+            f"A clip that is reached from {site} cannot be checked here.",
+            "Cause: it runs under torch.compile, where a look would break the graph.",
+            "Cure: Audit a run with TORCHDYNAMO_DISABLE=1.",
+        )
+
+    def _shares_the_last_norm(self, call: Call) -> bool:
+        return call.norm is not None and call.norm is self._last_norm
+
+    def _pass_over(self, call: Call, budget: Budget) -> None:
+        if budget is SPENT and not self._shares_the_last_norm(call):
+            self._give_up(
+                call.site,
+                f"{call.name} at {call.site} is not checked any further.",
+                f"Cause: it has been given more than {MODELS} unlike lists of parameters.",
+            )
+        elif not call.items:  # the other stages may have more models to judge at this line
+            with contextlib.suppress(Exception):
+                self._excuse_an_empty_stage()
+
+    def _excuse_an_empty_stage(self) -> None:
+        """It makes no call to scale anything, so the others must not wait for one."""
+        if self._may_be_an_empty_stage:
+            self._may_be_an_empty_stage = False
+            roll_call.set_excused(roll_call.has_peers() and not missed.has_gradients())
+
+    @modes.never_compiled
+    def _run_and_look(self, call: Call, budget: Budget, original: Callable[[], Any]) -> Any:
+        current = self._clip_of(call, budget)
+        if current is None:
+            return original()
+        current.clip.look_at(call, self._measured)
+        try:
+            result = original()
+        except Exception as error:
+            current.clip.end_call(None, error)
+            self._meet(current, call)
+            self.settle()
+            raise
+        current.clip.end_call(result if call.norm is None else call.norm, None)
+        self._meet(current, call)
+        if call.norm is None:
+            self.settle()
+        return result
+
+    def _clip_of(self, call: Call, budget: Budget) -> _Open | None:
+        """The clip that `call` goes on with or starts, if that is to be judged."""
+        if _values_are_out_of_reach():
+            if budget.is_due:
+                cause = "Cause: it runs on fake tensors, or while a CUDA graph is captured."
+                self._give_up(
+                    call.site, f"{call.name} at {call.site} cannot be checked here.", cause
+                )
+            return None
+        if waiting := self._open:
+            if self._goes_on_with(waiting, call):
+                self._budgets.assign(call, waiting.budget)
+                return waiting
+            with contextlib.suppress(Exception):
+                waiting.verdict = waiting.verdict and waiting.meeting.last_answer(waiting.verdict)
+            self.settle()
+        if not budget.is_due:
+            return None
+        if call.items:
+            self._may_be_an_empty_stage = False
+        meeting = Meeting(os.path.basename(call.site), judge)
+        self._open = started = _Open(Clip(call), budget, meeting, this_rank())
+        # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
+        started.at_exit = Finalize(None, self._give, [started], exitpriority=0)
+        return started
+
+    def _goes_on_with(self, waiting: _Open, call: Call) -> bool:
+        if call.norm is None or self._last_norm is None or waiting.clip.has_scaled_any_of(call):
+            return False
+        if call.norm is self._last_norm:
+            return True
+        with contextlib.suppress(Exception):  # it may be a copy, or a twin model's equal norm
+            is_complete = waiting.verdict is not None and waiting.verdict.word == "ok"
+            return not is_complete and local_value(call.norm) == local_value(self._last_norm)
+        return False
+
+    def _meet(self, current: _Open, call: Call) -> None:
+        """A rank that has made all its calls stays for the rounds of those that have more."""
+        meeting = current.meeting
+        try:
+            while True:
+                own = current.clip.holding(meeting.round + 1)
+                current.verdict = meeting.hold(own)
+                if own.expects_more or not (current.verdict.expects_more and meeting.all_came):
+                    return
+        except Exception as error:
+            head = f"{call.name} at {call.site} cannot be checked here."
+            cause = f"Cause: the ranks could not compare their norms: {first_line(error)}"
+            current.verdict = report("unsure", call.site, head, cause)._replace(
+                speaker=current.rank
+            )
+
+    def _give(self, done: _Open) -> None:
+        verdict, budget = done.verdict, done.budget
+        if verdict is None:
+            return
+        budget.looks += 1
+        if verdict.word is None and budget.looks == LOOKS and not budget.verdicts:
+            head = f"The clip at {verdict.site} is not checked any further."
+            cause = f"Cause: none of its first {LOOKS} calls was worth a verdict: {verdict.text}."
+            given_up = report("unsure", verdict.site, head, cause)
+            verdict = given_up._replace(speaker=verdict.speaker, token=verdict.token)
+        if verdict.word is None:
+            self._note(Fact(UNJUDGED, verdict.site, verdict.text))
+            return
+        budget.verdicts += 1
+        self._note(Fact(verdict.word, verdict.site, verdict.token))
+        if verdict.speaker == done.rank:
+            say(verdict.text)
+
+    def _give_up(self, site: str, *lines: str) -> None:
+        """An `unsure` that needs no meeting, once for each site."""
+        if site not in self._given_up:
+            self._given_up.add(site)
+            self._note(Fact("unsure", site))
+            with contextlib.suppress(Exception):
+                if roll_call.is_first(site):
+                    say(report("unsure", site, *lines).text)
+
+
+def _values_are_out_of_reach() -> bool:
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing or modes.fake_mode() is not None

@@ -1,0 +1,242 @@
+"""The verdict on one clip, from all ranks' holdings. It communicates nothing."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections import defaultdict
+from typing import NamedTuple
+
+from ..._ranks.axis import named, world_size
+from .copies import Copies
+from .holding import Finding, Holding, Line, norm_of
+
+TOLERANCE = 0.02
+_CALL = "fsdp_clip.clip_grad_norm_(model, max_norm)"
+_OTHERS = "Give it pp_mesh in a pipeline, and mark_sharded any experts that are split by hand."
+_SYNC = (
+    "Average the gradients before the clip: under DDP, run the forward through the wrapper, and "
+    "the last backward outside no_sync()."
+)
+
+
+class Verdict(NamedTuple):
+    word: str | None  # None if the clip is worth no verdict
+    site: str
+    text: str  # the report, or why there is none
+    token: str  # tells it from every other verdict
+    speaker: int = 0  # the rank that prints it
+    expects_more: bool = False
+
+
+def report(word: str, site: str, *lines: str) -> Verdict:
+    text = "\n  ".join(filter(None, lines))
+    return Verdict(word, site, f"fsdp_clip audit: {word}. {text}", uuid.uuid4().hex)
+
+
+def judge(holdings: list[Holding], absent: int) -> Verdict:
+    """`absent` ranks have not made the call."""
+    holdings = sorted(holdings, key=lambda each: each.rank)
+    speaker = max(holdings, key=lambda each: each.round)
+    verdict = _Case(holdings, absent).verdict()
+    expects_more = any(each.expects_more for each in holdings)
+    return verdict._replace(speaker=speaker.rank, expects_more=expects_more)
+
+
+class _Case:
+    def __init__(self, holdings: list[Holding], absent: int) -> None:
+        self._holdings, self._absent = holdings, absent
+        self._filled = [each for each in holdings if each.parts]
+        self._first = (self._filled or holdings)[0]
+        self._call = f"{self._first.name} at {self._first.site}"
+        self._findings = list(dict.fromkeys(f for each in holdings for f in each.findings))
+        parts = [part for each in self._filled for part in each.parts]
+        self._is_finite = all(math.isfinite(part.norm + part.weights.squares) for part in parts)
+        self._copies = Copies(holdings if self._is_finite else [], self._first.order)
+        total, within = self._copies.total, self._copies.within.values()
+        self._has_others = bool(absent) or any(norm and not _match(norm, total) for norm in within)
+
+    def verdict(self) -> Verdict:
+        missed = next((each for each in self._findings if each.is_certain), None)
+        if missed:
+            return self._report("wrong", f"{self._call} misses gradients.", missed)
+        if obstacle := self._obstacle():
+            return self._report("unsure", f"{self._call} cannot be checked here.", obstacle)
+        if not self._copies.total:
+            return self._without_a_norm()
+        if failed := next((each for each in self._holdings if each.error), None):
+            return self._on_an_error(failed)
+        return self._on_the_norm()
+
+    def _obstacle(self) -> Finding | None:
+        if cause := next((each.blindness for each in self._holdings if each.blindness), None):
+            return Finding(cause, cure="")
+        if len({each.order for each in self._filled}) > 1:
+            return Finding("the ranks take norms of unlike orders.", cure="")
+        is_made_up_for = not self._absent and any(not each.sections for each in self._holdings)
+        if (self._copies.is_short and not is_made_up_for) or (
+            self._absent and not self._copies.total
+        ):
+            return Finding(
+                "not all ranks that hold these parameters made this call, with these parameters.",
+                cure=f"On every rank, call {_CALL}.",
+            )
+        return None
+
+    def _without_a_norm(self) -> Verdict:
+        if doubt := next((each for each in self._findings if not each.needs_a_norm), None):
+            return self._report("unsure", f"{self._call} may miss gradients.", doubt)
+        reason = "the gradients were 0" if self._is_finite else "the gradients were not finite"
+        reason = reason if self._filled else "it saw no gradient"
+        return Verdict(None, self._first.site, reason, uuid.uuid4().hex)
+
+    def _on_an_error(self, failed: Holding) -> Verdict:
+        head = (
+            f"{self._call} is about to raise, though the true norm is {self._copies.total:.6g}.\n"
+            f"  Error: {failed.error}"
+        )
+        if failed.cause:
+            return self._report("wrong", head, Finding(failed.cause))
+        return self._report("unsure", head, Finding("not the model's layout.", cure=""))
+
+    def _on_the_norm(self) -> Verdict:
+        copies, norms = self._copies, self._norms_in_use()
+        worst = max(norms, key=lambda rank: _error(norms[rank], copies.total))
+        is_right = _match(norms[worst], copies.total)
+        low = [rank for rank, norm in norms.items() if self._is_below_its_own(rank, norm)]
+        if low and not is_right:
+            worst = min(low, key=norms.__getitem__)
+        verb = "gave" if self._first.name.endswith("clip_grad_norm_") else "was given"
+        theirs = f"{self._call} {verb} {norms[worst]:.6g} on rank {worst}."
+        head = f"{theirs} The true norm is {copies.total:.6g}."
+        if self._has_others and not is_right:
+            head = (
+                f"{theirs} The true norm is {copies.within[worst]:.6g} within its parameters' "
+                f"groups, and {copies.total:.6g} over all ranks that called."
+            )
+
+        counts_others = is_right and self._has_others
+        if not counts_others and (ranks := copies.unsynced()):
+            cause = f"ranks {ranks[0]} and {ranks[1]} hold equal weights, but other gradients."
+            return self._report(
+                "wrong", f"{theirs} The replicas are not synced.", Finding(cause, _SYNC)
+            )
+        if not is_right and (low or not self._has_others):
+            if excuse := self._excuse():
+                return self._report("unsure", head, Finding(excuse, cure=""))
+            return self._report("wrong", head, self._why_it_is_off(norms[worst]))
+        if doubt := self._doubt(is_right):
+            return self._report("unsure", head, doubt)
+        return self._report("ok", head)
+
+    def _norms_in_use(self) -> dict[int, float]:
+        """By rank. That of an empty stage scales nothing, so it does not matter."""
+        norms = {each.rank: each.norm for each in self._holdings}
+        for depth in range(max(len(each.terms) for each in self._holdings)):
+            along: dict[tuple[Line, float], list[int]] = defaultdict(list)
+            for each in self._holdings:
+                if depth < len(each.terms):
+                    along[each.terms[depth]].append(each.rank)
+            for (_, order), ranks in along.items():
+                norms.update(dict.fromkeys(ranks, norm_of([norms[r] for r in ranks], order)))
+        team_of = self._copies.team_of
+        teams = {team_of[each.rank] for each in self._filled}
+        return {
+            r: norm for r, norm in norms.items() if team_of[r] in teams or self._copies.is_short
+        }
+
+    def _is_below_its_own(self, rank: int, norm: float) -> bool:
+        """No other stage could explain that."""
+        own = self._copies.within[rank]
+        return self._first.order > 0 and not math.inf > norm >= own * (1 - TOLERANCE)
+
+    def _excuse(self) -> str | None:
+        last = max(each.round for each in self._holdings)
+        if any(each.expects_more and each.round < last for each in self._holdings):
+            return "some ranks may have had more calls to make with this norm."
+        return next((each.excuse for each in self._filled if each.excuse), None)
+
+    def _why_it_is_off(self, norm: float) -> Finding:
+        cause = next((each.cause for each in self._holdings if each.cause), None)
+        scale = self._first.loss_scale
+        if scale != 1:
+            scaled = f"the gradients still carry the loss scale of {scale:g}."
+            unscale = "Call scaler.unscale_(optimizer) before the clip."
+            if _match(norm / scale, self._copies.total):
+                return Finding(scaled, unscale)
+            return Finding(
+                f"{scaled} Also, {cause}" if cause else scaled, f"{unscale} {self._cure()}"
+            )
+        if cause:
+            return Finding(cause)
+        if not self._first.name.endswith("clip_grad_norm_"):
+            if norm < self._copies.total:
+                return Finding("that norm leaves out some of these gradients, or of their shards.")
+            return Finding("that norm counts some gradients twice, or some that no call scales.")
+        if any(each.is_16_bit for each in self._holdings):
+            return Finding("it adds up in 16 bits, where the sum overflows or loses its precision.")
+        return Finding(
+            "it adds up in float32, which loses precision or overflows on large tensors."
+        )
+
+    def _doubt(self, is_right: bool) -> Finding | None:
+        copies = self._copies
+        if self._findings:
+            return self._findings[0]
+        if self._absent:
+            return Finding(
+                f"{self._absent} of the ranks did not make this call. If they hold replicas, they "
+                "are not clipped. If they hold other stages, this norm may leave them out.",
+                cure="",
+            )
+        if ranks := copies.unlike_lists():
+            return Finding(
+                f"ranks {ranks[0]} and {ranks[1]} have passed other gradients on one mesh."
+            )
+        if ranks := copies.unlike_replicas():
+            return Finding(
+                f"the parameters say that ranks {ranks[0]} and {ranks[1]} hold replicas, but their "
+                "weights or gradients differ.",
+                cure="",
+            )
+        if not is_right:
+            return Finding(
+                "some ranks hold other weights, and this norm does not count each of those once. "
+                "That is right if they train another model. It is not for pipeline stages, experts "
+                "that are split by hand, or replicas that have drifted apart.",
+                cure=f"For stages and experts, call {_CALL} in its place. {_OTHERS}",
+            )
+        if ranks := copies.unsynced() or copies.partly_unsynced():
+            return Finding(
+                f"ranks {ranks[0]} and {ranks[1]} hold some equal weights with other gradients, "
+                "and this norm counts both. That is right for stages or experts that start alike. "
+                "If they are replicas, they are not synced.",
+                cure="",
+            )
+        return None
+
+    def _cure(self) -> str:
+        advice = next((each.advice for each in self._holdings if each.advice), "")
+        if self._has_others:
+            return f"In its place, call {_CALL}.{advice} {_OTHERS}"
+        if all(each.is_patchable for each in self._holdings):
+            return f"Run the same command without --audit, or call {_CALL}.{advice}"
+        return f"In its place, call {_CALL}.{advice}"
+
+    def _report(self, word: str, head: str, finding: Finding | None = None) -> Verdict:
+        lines = []
+        if finding:
+            is_a_guess = word == "wrong" and not finding.is_certain
+            cure = self._cure() if finding.cure is None else finding.cure
+            lines = [f"{'Likely cause' if is_a_guess else 'Cause'}: {finding.cause}"]
+            lines += [f"Cure: {cure}"] if cure else []
+        covered = f"Covered: {named(each.rank for each in self._holdings)} of {world_size()}."
+        return report(word, self._first.site, head, *lines, covered)
+
+
+def _error(norm: float, true_norm: float) -> float:
+    return abs(norm / true_norm - 1) if math.isfinite(norm) else math.inf
+
+
+def _match(norm: float, true_norm: float) -> bool:
+    return _error(norm, true_norm) <= TOLERANCE

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from .._base.heap import instances_of
 from .._base.warn import warn_once
 from .._torch import fsdp1
 from .._torch.classes import FullyShardedDataParallel
@@ -39,10 +40,10 @@ def _search_heap(wanted: set[int]) -> None:
         return wanted <= _held_by(module for root in roots for module in root.modules())
 
     if not are_found():
-        _known.update(_units_among(gc.get_objects()))
+        _known.update(_units_among(instances_of(FullyShardedDataParallel)))
     if not are_found() and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
         gc.unfreeze()  # the collector does not list frozen objects
-        _known.update(_units_among(gc.get_objects()))
+        _known.update(_units_among(instances_of(FullyShardedDataParallel)))
         warn_once(
             "To find the FSDP1 unit of some parameters, fsdp_clip had to undo gc.freeze(). Pass "
             "the FullyShardedDataParallel module itself, or call gc.freeze() again after the "
@@ -52,8 +53,7 @@ def _search_heap(wanted: set[int]) -> None:
 
 
 def _units_among(objects: Iterable[Any]) -> list[nn.Module]:
-    # By type, as `isinstance` would ask each object for its `__class__`, and wake up proxies.
-    units = (each for each in objects if issubclass(type(each), FullyShardedDataParallel))
+    units = (each for each in objects if isinstance(each, FullyShardedDataParallel))
     return list(filter(fsdp1.is_built, units))
 
 

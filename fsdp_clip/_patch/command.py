@@ -101,7 +101,7 @@ class _Job:
         verdicts = set(verdicts_in(own))
         fails = bool(verdicts - {"ok"})
         if ranks.rank == 0:
-            facts = own | ranks.all_facts(is_patient=self._strict)
+            facts = own | ranks.all_facts(is_patient=self._strict and not verdicts)
             say(summary(facts))
             fails = fails or not verdicts_in(facts)
         ranks.leave(with_error=self._strict and fails)

@@ -81,8 +81,8 @@ def _install() -> None:
         _replace([(home, name)], watch)
     _undo_steps.append(scalers.forget)
     if dist.is_available():
-        for module in (dist, dist.distributed_c10d, dist.device_mesh):
-            _replace([(module, "init_process_group")], _start_group)
+        modules = dist, dist.distributed_c10d, dist.device_mesh
+        _replace([(module, "init_process_group") for module in modules], _start_group)
 
 
 def _replace_in_accelerate(module: ModuleType) -> None:
@@ -98,19 +98,21 @@ def _replace_in_accelerate(module: ModuleType) -> None:
 
 def _replace(homes: list[tuple[Any, str]], ours: Callable[..., Any]) -> None:
     """`homes` are the names of one function. `ours` gets that, and then the call's arguments."""
-    original = getattr(*homes[0], None)
-    if original is None:  # a torch without distributed support
-        return
 
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not _active:  # its name may outlive `undo`
-            return original(*args, **kwargs)
-        return ours(original, *args, **kwargs)
+    @functools.cache  # one object under all its names, or pickle would refuse it
+    def replacement_for(original: Any) -> Any:
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            if not _active:  # its name may outlive `undo`
+                return original(*args, **kwargs)
+            return ours(original, *args, **kwargs)
 
-    for home, name in [pair for pair in homes if hasattr(*pair)]:  # torch may drop a private one
-        _undo_steps.append(functools.partial(setattr, home, name, getattr(home, name)))
-        setattr(home, name, replacement)
+        return replacement
+
+    for home, name in homes:
+        if original := getattr(home, name, None):  # this torch may lack it
+            _undo_steps.append(functools.partial(setattr, home, name, original))
+            setattr(home, name, replacement_for(original))
 
 
 def _clipper(replaced: Callable[..., Any], tap: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -11,38 +12,50 @@ import torch.distributed as dist
 from .._ranks.axis import Axis, named, this_rank, world_size
 from . import roll_call
 
-# For each world, the ranks that are known to be patched.
-_patched: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Known:
+    patched: set[int]
+    spare_looks: int = 8  # in calls that need no more peers, to learn that all are patched
+
+
+_by_world: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
 
 
 def announce() -> None:
     """As early as there is a store, so that a rank which is merely slow is never refused."""
-    if roll_call.has_peers() and dist.group.WORLD not in _patched:
-        _patched[dist.group.WORLD] = {this_rank()}
+    if roll_call.has_peers() and dist.group.WORLD not in _by_world:
+        _by_world[dist.group.WORLD] = _Known({this_rank()})
         store = roll_call.job_store("patched")
         if store.add(str(this_rank()), 1) == 1:
             store.add("count", 1)
 
 
 def are_all_known() -> bool:
-    return (
-        len(_patched.get(dist.group.WORLD, ())) == world_size() if roll_call.has_peers() else True
-    )
+    """From then on, a call need not find out who its peers are."""
+    if not roll_call.has_peers():
+        return True
+    announce()
+    return len(_by_world[dist.group.WORLD].patched) == world_size()
 
 
 def require(axes: Iterable[Axis]) -> None:
-    announce()
-    known, store = _patched[dist.group.WORLD], roll_call.job_store("patched")
+    """Call it only if not `are_all_known`."""
+    known, store = _by_world[dist.group.WORLD], roll_call.job_store("patched")
     wanted = {rank for axis in axes if not axis.foreign for rank in axis.ranks}
 
     def are_patched() -> bool:
+        unknown = wanted - known.patched
         if store.add("count", 0) == world_size():
-            known.update(range(world_size()))
-        elif store.check(list(map(str, wanted - known))):
-            known.update(wanted)
-        return wanted <= known
+            known.patched.update(range(world_size()))
+        elif unknown and store.check(list(map(str, unknown))):
+            known.patched.update(unknown)
+        return wanted <= known.patched
 
-    if not (wanted <= known or roll_call.wait_until(are_patched, roll_call.PATIENCE)):
+    known.spare_looks -= 1
+    if wanted <= known.patched and known.spare_looks < 0:
+        return
+    if not roll_call.wait_until(are_patched, roll_call.PATIENCE):
         missing = [rank for rank in wanted if not store.check([str(rank)])]
         raise RuntimeError(
             f"The clip is patched on this rank, but not on {named(missing)}, so their collectives "

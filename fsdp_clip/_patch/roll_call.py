@@ -11,6 +11,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
@@ -24,13 +25,13 @@ _Answer = TypeVar("_Answer")
 PATIENCE = 20.0  # seconds. The ranks have just finished a backward together.
 _TIME_TO_DECIDE = 120.0
 
-_missed_before: set[str] = set()  # topics at which it is not worth waiting long again
+_missed_before: set[tuple[str, int]] = set()  # topics and rounds not worth a long wait again
 _excused_in: weakref.WeakSet[Any] = weakref.WeakSet()  # the worlds in which this rank is excused
 
 
 def has_peers() -> bool:
-    """Those of a dry run, on the "fake" backend, never answer."""
-    return world_size() > 1 and dist.get_backend() != "fake"
+    """Whether there are other ranks, and a store. A dry run has none, and nor has MPI."""
+    return world_size() > 1 and not any(name in dist.get_backend() for name in ("fake", "mpi"))
 
 
 def own_part_of(store: Any, folder: str = "") -> Any:
@@ -70,6 +71,15 @@ def set_excused(is_excused: bool) -> None:
         _excused_in.discard(dist.group.WORLD)
 
 
+@dataclass(frozen=True)
+class _Minutes(Generic[_Answer]):
+    answer: _Answer
+    seated: int  # the ranks that have a record
+    absent: int  # those that have none, and no excuse
+    came: int  # to this round
+    all_came: bool
+
+
 class Meeting(Generic[_Record, _Answer]):
     """Each rank hands in a record. One of them reads all, and the others read only its answer.
 
@@ -79,9 +89,6 @@ class Meeting(Generic[_Record, _Answer]):
     Args:
         decide: Gets the records, and how many ranks have none.
         size: How many ranks are to come. By default it is the world, less those that are excused.
-
-    Attributes:
-        all_came: Whether the last round had all the ranks that it waited for.
     """
 
     def __init__(
@@ -89,77 +96,79 @@ class Meeting(Generic[_Record, _Answer]):
     ) -> None:
         self._topic, self._decide, self._size = topic, decide, size or world_size()
         self._takes_excuses, self._is_alone = size is None, not has_peers()
-        self._folder, self._seat = "", 0
-        self._seated = self._absent = 0  # as the first round found them
-        self.round, self.all_came = 0, False
+        self._folder, self._seat, self.round = "", 0, 0
+        self._last: _Minutes[_Answer] | None = None
+
+    @property
+    def all_came(self) -> bool:
+        """Whether the last round had other ranks, and all that it waited for."""
+        return not self._is_alone and self._last is not None and self._last.all_came
 
     def hold(self, record: _Record) -> _Answer:
         self.round += 1
         if not self._is_alone:
-            store = self._enter(record)
-            self._seated, self._absent, self.all_came, answer = self._await_answer(store)
-            if not self.all_came:
-                _missed_before.add(self._topic)
-            self._is_alone = self._seat > self._seated  # it came too late
-        if self._is_alone:
-            self.all_came = self._size == 1
-            return self._decide([record], self._size - 1)
-        return answer
+            self._last = self._attend(self._enter(record))
+            if not self._last.all_came:
+                _missed_before.add((self._topic, self.round))
+            if self._seat <= self._last.seated:
+                return self._last.answer
+            self._is_alone = True  # it came too late
+        return self._decide([record], self._size - 1)
 
     def last_answer(self, own: _Answer) -> _Answer:
         """Other ranks may have held more rounds since this one got `own`."""
         if self._is_alone or not has_peers():
             return own
         store = job_store(self._folder)
-        return pickle.loads(store.get("last"))[-1] if store.check(["last"]) else own
+        return pickle.loads(store.get("last")).answer if store.check(["last"]) else own
 
     def _enter(self, record: _Record) -> Any:
+        """Returns the store of this round."""
         if self.round == 1:
             set_excused(False)
             turn = job_store(self._topic).add(f"turn/{this_rank()}", 1)
             self._folder = f"{self._topic}/{turn}"
             self._seat = job_store(self._folder).add("seats", 1)
-        store = job_store(self._folder)
-        store.set(f"record/{self._seat}", pickle.dumps(record))
-        return store
+        job_store(self._folder).set(f"record/{self._seat}", pickle.dumps(record))
+        return job_store(f"{self._folder}/{self.round}")
 
-    def _await_answer(self, store: Any) -> tuple[int, int, bool, _Answer]:
-        came, chair, answer, read = (
-            f"{self.round}/{n}" for n in ("came", "chair", "answer", "read")
-        )
-
-        def is_answered() -> bool:
-            return bool(store.check([answer]))
+    def _attend(self, store: Any) -> _Minutes[_Answer]:
+        def is_over() -> bool:
+            return bool(store.check(["minutes"]))
 
         def is_quorate() -> bool:
-            return store.add(came, 0) + self._excused() >= wanted
+            return store.add("came", 0) + self._excused() >= wanted
 
-        wanted = self._size if self.round == 1 else self._seated
-        if store.add(came, 1) < wanted:
+        wanted = self._last.came if self._last else self._size
+        if store.add("came", 1) < wanted:
             # A rank that is excused gets this long too, as it may have found gradients since.
-            wait_until(is_answered, PATIENCE / 10)
-            if self._topic not in _missed_before:
-                wait_until(lambda: is_answered() or is_quorate(), PATIENCE * 0.9)
-        if store.add(chair, 1) == 1:
-            minutes = self._chair(store, is_quorate())
-            store.set("last", minutes)
-            store.set(answer, minutes)
-        if not wait_until(is_answered, _TIME_TO_DECIDE):
+            wait_until(is_over, PATIENCE / 10)
+            if (self._topic, self.round) not in _missed_before:
+                wait_until(lambda: is_over() or is_quorate(), PATIENCE * 0.9)
+        if store.add("chair", 1) == 1:
+            self._chair(store, wanted)
+        if not wait_until(is_over, _TIME_TO_DECIDE):
             raise TimeoutError("the rank that compares the records has not answered")
-        found = pickle.loads(store.get(answer))
-        store.add(read, 1)
+        minutes = pickle.loads(store.get("minutes"))
+        store.add("read", 1)
         if this_rank() == 0:  # it may host the store, and be about to exit
-            wait_until(lambda: store.add(read, 0) >= store.add(came, 0), PATIENCE)
-        return found
+            wait_until(lambda: store.add("read", 0) >= store.add("came", 0), PATIENCE)
+        return minutes
 
     def _excused(self) -> int:
         return job_store().add("excused", 0) if self._takes_excuses and self.round == 1 else 0
 
-    def _chair(self, store: Any, all_came: bool) -> bytes:
-        if self.round == 1:
-            self._seated = store.add("seats", 0)
-            self._absent = max(self._size - self._seated - self._excused(), 0)
-            all_came = not self._absent
-        keys = [f"record/{seat + 1}" for seat in range(self._seated)]
-        answer = self._decide(list(map(pickle.loads, store.multi_get(keys))), self._absent)
-        return pickle.dumps((self._seated, self._absent, all_came, answer))
+    def _chair(self, store: Any, wanted: int) -> None:
+        folder = job_store(self._folder)
+        if self._last:
+            seated, absent, came = self._last.seated, self._last.absent, store.add("came", 0)
+            all_came = came >= wanted
+        else:
+            seated = came = folder.add("seats", 0)
+            absent = max(wanted - seated - self._excused(), 0)
+            all_came = not absent
+        records = folder.multi_get([f"record/{seat + 1}" for seat in range(seated)])
+        answer = self._decide(list(map(pickle.loads, records)), absent)
+        minutes = pickle.dumps(_Minutes(answer, seated, absent, came, all_came))
+        folder.set("last", minutes)
+        store.set("minutes", minutes)

@@ -23,15 +23,14 @@ class Ranks:
     """Make it before the script runs, which may change the environment."""
 
     def __init__(self) -> None:
-        environment = os.environ
-        self.rank, self._size = tally.launchers_rank(), int(environment.get("WORLD_SIZE") or 1)
-        self._address = environment.get("MASTER_ADDR", ""), environment.get("MASTER_PORT", "")
-        self._have_store = self._size > 1 and dist.is_torchelastic_launched()
-        self._have_store &= environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self.rank, self._size = tally.launchers_rank(), 1
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            self._size = int(os.environ["WORLD_SIZE"])
+            self._address = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
         self._store: Any = None
 
     def hand_in(self, facts: set[Fact]) -> None:
-        if not self._have_store:
+        if self._size == 1:
             return
         with contextlib.suppress(dist.DistError):  # a job that succeeded must not fail here
             host, port = self._address

@@ -20,6 +20,11 @@ WRAPPER_ATTRIBUTES = frozenset(
 )
 
 
+def has_tables(module: nn.Module) -> bool:
+    """False before its constructor has run."""
+    return {"_modules", "_parameters"} <= vars(module).keys()
+
+
 def children_of(module: nn.Module) -> Table:
     return dict(module._modules.items())
 

@@ -4,18 +4,21 @@ import contextlib
 import io
 import math
 import sys
+import time
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import fsdp_clip
 
 from ..integrations.training import Regression, act_like_torchrun, samples, shard_under_accelerate
-from ..support.harness import run_command, run_ranks
-from ..support.layouts import build, world_size
+from ..support.harness import run_command, run_ranks, start_group
+from ..support.layouts import build, mesh_of, world_size
 from ..support.oracle import (
     assert_clipped,
     assert_scaled,
@@ -25,6 +28,8 @@ from ..support.oracle import (
     true_norm,
     with_grad,
 )
+from ..support.watch import Watch
+from .auditing import be_impatient
 
 
 def clippers():
@@ -32,6 +37,10 @@ def clippers():
         torch.nn.utils.clip_grad_norm_,
         torch.nn.utils.clip_grad.clip_grad_norm_,
         FSDP.clip_grad_norm_,
+        torch.nn.utils.get_total_norm,
+        torch.nn.utils.clip_grads_with_norm_,
+        torch.amp.GradScaler.scale,
+        dist.init_process_group,
     )
 
 
@@ -71,6 +80,60 @@ def _same_type(device, name):
 )
 def test_the_result_has_the_type_that_torchs_had(ranks, name):
     ranks(world_size(name), _same_type, name)
+
+
+def _beside_frozen_dtensors(device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).to(device)
+    fully_shard(model[0].requires_grad_(False), mesh=mesh_of(device, dp=2))
+    for has_gradients in (False, True):
+        if has_gradients:
+            model(torch.ones(2, device=device)).sum().backward()
+        for parameters in (model.parameters, lambda: list(model.parameters())):
+            expected = torch.nn.utils.clip_grad_norm_(parameters(), 1e9)
+            with fsdp_clip.patch(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "No gradient to clip")
+                norm = torch.nn.utils.clip_grad_norm_(parameters(), 1e9)
+            assert type(norm) is type(expected) and norm.item() == near(expected.item())
+
+
+def test_the_type_follows_the_gradients_and_not_the_parameters(ranks):
+    ranks(2, _beside_frozen_dtensors)
+
+
+def _an_unpatched_peer(device, name):
+    be_impatient()
+    job = build(name, device).backward()
+    before = snapshot(job.model.parameters())
+    if dist.get_rank() == 0:
+        with fsdp_clip.patch(), Watch() as watch:
+            message = error_of(
+                RuntimeError, torch.nn.utils.clip_grad_norm_, job.model.parameters(), 0.1
+            )
+            assert torch.nn.utils.clip_grad_norm_(with_grad(torch.ones(4)), 1.0) == 2  # needs none
+        assert "but not on ranks [1]" in message and "python -m fsdp_clip" in message
+        assert not watch.collectives
+    assert_scaled(before, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fsdp1-full_shard", "fsdp2"])
+def test_an_unpatched_peer_is_refused_before_anything_is_sent(ranks, name):
+    ranks(2, _an_unpatched_peer, name)
+
+
+def _a_slow_peer(device):
+    be_impatient()
+    with fsdp_clip.patch():
+        start_group("gloo", "first")
+        job = build("fsdp1-full_shard", device).backward()
+        time.sleep(3 * dist.get_rank())
+        norm = torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+    assert norm.item() == near(job.true_norm())
+
+
+@pytest.mark.slow
+def test_a_patched_peer_may_be_as_slow_as_it_likes():
+    run_ranks(2, _a_slow_peer, backend=None)
 
 
 def _filtered(device):

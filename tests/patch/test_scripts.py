@@ -1,6 +1,5 @@
 """The command on scripts that know nothing of us. The first test has a real torchrun."""
 
-import json
 import re
 
 import pytest
@@ -9,24 +8,19 @@ from expecttest import assert_expected_inline
 from ..support.harness import ROOT, torchrun
 from ..support.oracle import near
 from ..support.scripts import fork_script
+from .runs import AUDITED, PATCHED, PLAIN, Output
 
-PLAIN, PATCHED, AUDITED = (), ("-m", "fsdp_clip"), ("-m", "fsdp_clip", "--audit")
 
-
-class Run:
+class Run(Output):
     def __init__(self, through, *arguments, world=2, real=False, **options):
         script = "unaware_frameworks.py" if len(arguments) > 1 else "unaware.py"
         command = f"tests/patch/{script}", *arguments
         if real:
-            self.output = torchrun(world, *command, through=through, CUDA_VISIBLE_DEVICES="")
+            super().__init__(torchrun(world, *command, through=through, CUDA_VISIBLE_DEVICES=""))
         else:
-            self.output = fork_script(world, *through, *command, **options)
-        found = map(json.loads, re.findall(r"^result (\{.*?\})", self.output, re.M))
-        self.ranks = sorted(found, key=lambda result: result["rank"])
+            super().__init__(fork_script(world, *through, *command, **options))
         self.modules = [name for result in self.ranks for name in result.pop("modules")]
-        self.reports = re.findall(r"fsdp_clip audit: .*(?:\n  .*)*", self.output)
-        self.verdicts = [re.match(r"fsdp_clip audit: (\w+)", each)[1] for each in self.reports]
-        assert len(self.ranks) == (0 if options.get("status") else world), self.output
+        assert len(self.ranks) == (0 if options.get("status") else world), self.text
 
     def is_right(self):
         return all(
@@ -42,22 +36,23 @@ def test_torchs_function_under_fsdp1_is_found_wrong_and_cured():
     assert audited.ranks == plain.ranks and audited.verdicts == ["wrong"] * 3
     assert not patched.modules + audited.modules
     assert f"The true norm is {plain.ranks[0]['true_norms'][0]:.6g}" in audited.reports[0]
+    report = re.sub(r"tests/patch/unaware.py:\d+", "train.py:57", audited.reports[0])
     assert_expected_inline(
-        audited.reports[0],
+        report,
         """\
-fsdp_clip audit: wrong. torch.nn.utils.clip_grad_norm_ gave 0.58382 on rank 0. The true norm is 1.24317.
+fsdp_clip audit: wrong. torch.nn.utils.clip_grad_norm_ at train.py:57 gave 0.58382 on rank 0. The true norm is 1.24317.
   Likely cause: FSDP1's parameters are plain shards, so each rank measured only its own.
   Cure: Run the same command without --audit, or call fsdp_clip.clip_grad_norm_(model, max_norm).
   Covered: ranks [0, 1] of 2.""",
     )
-    assert audited.reports[0] in (ROOT / "README.md").read_text()
+    assert report in (ROOT / "README.md").read_text()
 
 
 def test_mixed_meshes_crash_torch_and_the_audit_says_why_first():
     audited = Run(AUDITED, "mixed", status=1)
     assert audited.verdicts == ["wrong"] and "only some are DTensors" in audited.reports[0]
     assert "is about to raise" in audited.reports[0]
-    assert audited.output.index("fsdp_clip audit") < audited.output.index("Traceback")
+    assert audited.text.index("fsdp_clip audit") < audited.text.index("Traceback")
     assert Run(PATCHED, "mixed").is_right()
 
 
@@ -65,14 +60,8 @@ def test_mixed_meshes_crash_torch_and_the_audit_says_why_first():
 def test_a_sound_run_raises_no_alarm_and_keeps_its_weights(setup):
     audited = Run(AUDITED, setup)
     assert audited.ranks == Run(PLAIN, setup).ranks
-    assert audited.verdicts == ["unsure" if setup == "ddp" else "ok"] * 3
+    assert audited.verdicts == ["ok"] * 3
     assert setup == "bf16" or Run(PATCHED, setup).is_right()
-
-
-def test_a_pipeline_is_never_ok():
-    audited = Run(AUDITED, "pipeline", world=4)
-    assert audited.verdicts == ["unsure"] * 3
-    assert re.search(r"Covered: ranks \[(0, 1|2, 3)\] of 4", audited.reports[0])
 
 
 @pytest.mark.parametrize("setup", ["rank-0", "rank-0-of-fsdp1"])
@@ -97,4 +86,23 @@ def test_frameworks(framework, version, verdict):
     assert audited.verdicts == [verdict] * 3 and audited.is_right() == (verdict == "ok")
     assert audited.ranks == Run(PLAIN, framework, version).ranks
     patched = Run(PATCHED, framework, version)
-    assert patched.is_right() and "saw no clip" not in patched.output
+    assert patched.is_right() and "saw no clip" not in patched.text
+
+
+def test_trainer_under_ddp_and_in_two_calls_on_mixed_meshes():
+    transformers = pytest.importorskip("transformers")
+    audited = Run(AUDITED, "trainer", "ddp")
+    assert audited.verdicts == ["ok"] * 3 and audited.is_right()
+    assert "accelerator.clip_grad_norm_ at transformers/trainer.py:" in audited.reports[0]
+    if hasattr(transformers.Trainer, "_mixed_mesh_grad_norm"):
+        audited = Run(AUDITED, "trainer", "mixed")
+        assert audited.verdicts == ["ok"] * 3 and audited.is_right()
+        assert "clip_grads_with_norm_ at transformers/trainer.py:" in audited.reports[0]
+        assert audited.ranks == Run(PLAIN, "trainer", "mixed").ranks
+
+
+def test_a_used_up_filter_under_accelerate_as_in_lora_examples():
+    pytest.importorskip("accelerate")
+    audited = Run(AUDITED, "lora", "ddp")
+    assert audited.verdicts == ["wrong"] * 3 and not audited.is_right()
+    assert "used up" in audited.reports[0] and "without --audit" not in audited.reports[0]

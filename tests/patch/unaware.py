@@ -74,8 +74,7 @@ def report(model, norms, replicas):
     time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
 
 
-def main(setup):
-    dist.init_process_group("gloo")
+def train(setup):
     model, rank, replicas = network(), dist.get_rank(), dist.get_world_size()
     mesh = init_device_mesh("cpu", (replicas,))
     if setup in ("fsdp1", "fsdp1-method", "rank-0-of-fsdp1"):
@@ -83,11 +82,8 @@ def main(setup):
     elif setup == "mixed":
         parallelize_module(model[2], mesh, ColwiseParallel(output_layouts=dist.tensor.Replicate()))
         rank, replicas = 0, 1
-    elif setup in ("ddp", "rank-0"):
+    elif setup in ("ddp", "ddp-two-calls", "rank-0"):
         model = nn.parallel.DistributedDataParallel(model)
-    elif setup == "pipeline":  # each rank's stage is a network with a loss of its own
-        fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))["dp"])
-        rank, replicas = rank % 2, 2
     else:
         fully_shard(model.to(torch.bfloat16 if setup == "bf16" else None), mesh=mesh)
     optimizer, norms = torch.optim.SGD(model.parameters(), RATE, foreach=False), []
@@ -98,7 +94,13 @@ def main(setup):
         elif setup == "rank-0-of-fsdp1":
             if rank == 0:
                 norms.append(clip_grad_norm_(list(model.parameters()), 1e9).item())
-        elif setup in ("fully_shard", "bf16", "pipeline", "mixed"):
+        elif setup == "ddp-two-calls":  # the last step has a line of its own, and so a verdict
+            norm = nn.utils.get_total_norm([param.grad for param in model.parameters()])
+            if step < STEPS - 1:
+                nn.utils.clip_grads_with_norm_(model.parameters(), MAX_NORM, norm)
+            else:
+                torch.nn.utils.clip_grads_with_norm_(model.parameters(), MAX_NORM, norm)
+        elif setup in ("fully_shard", "bf16", "mixed"):
             norms.append(clip_grad_norm_(model.parameters(), MAX_NORM).full_tensor().item())
         elif setup != "rank-0" or rank == 0:
             norms.append(clip_grad_norm_(model.parameters(), MAX_NORM).item())
@@ -108,4 +110,5 @@ def main(setup):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    dist.init_process_group("gloo")
+    train(sys.argv[1])

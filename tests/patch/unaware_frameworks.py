@@ -1,4 +1,7 @@
-"""Like unaware.py, through Accelerate or Trainer:  unaware_frameworks.py FRAMEWORK FSDP_VERSION"""
+"""Like unaware.py, through Accelerate or Trainer:  unaware_frameworks.py FRAMEWORK LAYOUT
+
+The layout is the version of FSDP, "ddp" or "mixed".
+"""
 
 import sys
 import tempfile
@@ -28,6 +31,19 @@ def shard(accelerator, version):
     )
 
 
+def keep_a_layer_whole(trainer):
+    layer = trainer.model.network[0]
+    trainer.accelerator.state.fsdp_plugin.ignored_modules = [layer]
+    for param in layer.parameters():
+        param.register_hook(averaged)
+
+
+def averaged(grad):
+    grad = grad / dist.get_world_size()
+    dist.all_reduce(grad)
+    return grad
+
+
 def with_accelerate(version):
     accelerator, model, norms = Accelerator(cpu=True), Task(), []
     shard(accelerator, version)
@@ -43,6 +59,18 @@ def with_accelerate(version):
     return model, norms
 
 
+def like_a_lora_example():
+    accelerator, model = Accelerator(cpu=True), Task()
+    trained = filter(lambda param: param.requires_grad, model.parameters())
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(trained, RATE))
+    for step in range(STEPS):
+        accelerator.backward(model(batch(step, dist.get_rank()))["loss"])
+        accelerator.clip_grad_norm_(trained, MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, [0.0] * STEPS
+
+
 def with_trainer(version, folder):
     from transformers import Trainer, TrainingArguments
 
@@ -52,15 +80,22 @@ def with_trainer(version, folder):
     settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     trainer = Trainer(Task(), TrainingArguments(folder, use_cpu=True, **settings), None, rows)
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
-    shard(trainer.accelerator, version)
-    trainer.is_fsdp_enabled = True
+    if version != "ddp":
+        shard(trainer.accelerator, 2 if version == "mixed" else version)
+        trainer.is_fsdp_enabled = True
+    if version == "mixed":
+        keep_a_layer_whole(trainer)
     trainer.train()
     logs = trainer.state.log_history
     return trainer.model_wrapped, [entry["grad_norm"] for entry in logs if "grad_norm" in entry]
 
 
 if __name__ == "__main__":
-    framework, version = sys.argv[1], int(sys.argv[2])
+    framework, layout = sys.argv[1:]
+    version = int(layout) if layout.isdigit() else layout
     with tempfile.TemporaryDirectory() as folder:
-        run = with_trainer(version, folder) if framework == "trainer" else with_accelerate(version)
+        if framework == "trainer":
+            run = with_trainer(version, folder)
+        else:
+            run = like_a_lora_example() if framework == "lora" else with_accelerate(version)
     report(*run, replicas=2)

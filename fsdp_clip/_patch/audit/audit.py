@@ -17,12 +17,12 @@ from ..._torch import modes
 from .. import roll_call
 from ..roll_call import Meeting
 from ..tally import UNJUDGED, Fact, say
-from . import missed
 from .budgets import LOOKS, MODELS, SPENT, Budget, Budgets
 from .call import Call
 from .clip import Clip, first_line, local_value
 from .holding import Holding
 from .measured import Measured
+from .process import Process
 from .verdict import Verdict, judge, report
 
 
@@ -112,7 +112,7 @@ class Audit:
         """It makes no call to scale anything, so the others must not wait for one."""
         if self._may_be_an_empty_stage:
             self._may_be_an_empty_stage = False
-            roll_call.set_excused(roll_call.has_peers() and not missed.has_gradients())
+            roll_call.set_excused(roll_call.has_peers() and not Process().with_gradients())
 
     @modes.never_compiled
     def _run_and_look(self, call: Call, budget: Budget, original: Callable[[], Any]) -> Any:
@@ -153,7 +153,8 @@ class Audit:
             return None
         if call.items:
             self._may_be_an_empty_stage = False
-        meeting = Meeting(os.path.basename(call.site), judge)
+        self._budgets.assign(call, budget)
+        meeting = Meeting(os.path.basename(call.site), _decide)
         self._open = started = _Open(Clip(call), budget, meeting, this_rank())
         # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
         started.at_exit = Finalize(None, self._give, [started], exitpriority=0)
@@ -211,6 +212,14 @@ class Audit:
             with contextlib.suppress(Exception):
                 if roll_call.is_first(site):
                     say(report("unsure", site, *lines).text)
+
+
+def _decide(holdings: list[Holding], absent: int) -> Verdict:
+    verdict = judge(holdings, absent)
+    if verdict.word and any(each.error for each in holdings):
+        say(verdict.text)  # at once, as the first rank to raise may get the others killed
+        return verdict._replace(speaker=None)
+    return verdict
 
 
 def _values_are_out_of_reach() -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..._torch.modules import parameters_of
 from .call import Call
@@ -45,10 +46,12 @@ class Budgets:
         self._by_key: dict[Hashable, Budget] = {}  # spares most calls a look at every parameter
 
     def of(self, call: Call) -> Budget:
+        """A new one is kept only once it is assigned, as the call may go on with another's clip."""
         budget = self._by_key.get(_key(call))
         if budget is None or budget.is_gone:
             budget = self._find(call)
-            self.assign(call, budget)
+            if not budget.is_due:
+                self.assign(call, budget)
         return budget
 
     def assign(self, call: Call, budget: Budget) -> None:
@@ -85,4 +88,4 @@ def _key(call: Call) -> Hashable:
 
 
 def _identity(item: Any) -> Hashable:
-    return id(item), getattr(item, "shape", None)
+    return id(item), None if is_lazy(item) else getattr(item, "shape", None)

@@ -61,7 +61,7 @@ def listed(tensors: Any) -> list[Any]:
 
 def _use_of(iterator: Any) -> Use:
     while type(iterator) is filter:  # pickling is the one way to ask for what it reads from
-        _, iterator = iterator.__reduce__()[1]
+        iterator = iterator.__reduce__()[1][1]
     if not isinstance(iterator, GeneratorType):
         return Use.NONE if operator.length_hint(iterator) else Use.UNKNOWN
     states = {inspect.GEN_CREATED: Use.NONE, inspect.GEN_CLOSED: Use.ALL}

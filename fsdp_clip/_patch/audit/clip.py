@@ -16,7 +16,6 @@ from ..._diagnose.unseen import unseen_weights
 from ..._engine.gradients import Gradients, named_gradients
 from ..._engine.measure import check_order
 from ..._engine.missed import out_of_sight
-from ..._model.describe import describe
 from ..._model.hidden import check_hidden_weights
 from ..._model.model import Model
 from ..._model.selection import Selection
@@ -26,8 +25,7 @@ from ..._ranks.layout import UNSCOPED
 from ..._torch import accelerator as accelerate
 from ..._torch import dtensor
 from ..._torch.classes import DTensor
-from ..calls import fsdp1_models
-from . import missed, scalers
+from . import causes, missed, scalers
 from .call import Call
 from .fingerprints import parts_of
 from .holding import Finding, Holding, Line, Part, Place, Section, bounded, line_of
@@ -36,11 +34,12 @@ from .measured import Measured
 
 class Clip:
     def __init__(self, first: Call) -> None:
-        self._holding = Holding(this_rank(), first.name, first.site)
+        self._holding = Holding(this_rank(), first.name, first.site, first.norm is not None)
         self._parts: dict[Place, list[tuple[tuple[int, ...], Part]]] = {}
         self._listings: dict[Place, int] = defaultdict(int)
         self._parameters: set[int] = set()
         self._has_order = False
+        self._left_out = missed.LeftOut()
 
     def has_scaled_any_of(self, call: Call) -> bool:
         return not self._parameters.isdisjoint(map(id, call.items))
@@ -68,14 +67,20 @@ class Clip:
             Section(place, bounded(parts, self._holding.order), self._listings.get(place))
             for place, parts in self._parts.items()
         ]
-        return dataclasses.replace(self._holding, sections=sections, round=round)
+        return dataclasses.replace(
+            self._holding,
+            sections=sections,
+            round=round,
+            findings=self._holding.findings + self._left_out.signs(),
+            left_out=len(self._left_out),
+        )
 
     @entry_point
     def _look_at(self, call: Call, measured: Measured) -> None:
         holding, selection = self._holding, Selection(call.items)
         selection.source = call.source
-        selection.tensors, findings = missed.with_shards_for_copies(selection.tensors)
-        self._find(*findings)
+        selection.tensors, copies = missed.with_shards_for_copies(selection.tensors)
+        self._find(*copies)
         model = Model(selection)
         check_hidden_weights(model)
         FullyShard(units_around(set(map(id, selection.tensors)))).check_reduced(pipelined=False)
@@ -84,16 +89,21 @@ class Clip:
         self._read_order(call, model, measured)
         check_order(gradients.plan.route, holding.order)
 
-        signs = [] if selection.roots else list(missed.signs_of_missed(call, model.parameters))
+        signs = []
+        if not selection.roots:
+            signs = list(missed.signs_of_missed(call, model.parameters))
+            self._left_out.take(model.parameters)
+        if len(model.parameters) < len(selection.tensors):
+            self._find(Finding(causes.TWICE))
         unseen = [out_of_sight(gradients), *unseen_weights(selection, gradients.parameters)]
         self._find(*signs, *(Finding(cause, cure="") for cause in unseen if cause))
         self._add_parts(gradients, self._loss_scales(call, gradients))
 
-        holding.cause = holding.cause or _layout_cause(call, gradients)
+        holding.cause = holding.cause or causes.layout_cause(call, gradients)
         holding.is_16_bit |= bool(gradients.batches.dtypes & {torch.float16, torch.bfloat16})
-        self._think_of_cures(
-            call, model, lacks_parameters=bool(signs or (findings and call.source is None))
-        )
+        lacks_parameters = signs or (copies and call.source is None)
+        holding.is_patchable = not lacks_parameters and causes.is_patchable(call, model)
+        holding.advice = causes.advice_for(call, model)
 
     def _find(self, *findings: Finding) -> None:
         self._holding.findings = list(dict.fromkeys([*self._holding.findings, *findings]))[:4]
@@ -118,15 +128,9 @@ class Clip:
     def _loss_scales(self, call: Call, gradients: Gradients) -> list[float]:
         holding, params = self._holding, gradients.parameters
         if call.accelerator is not None and (own := accelerate.loss_scale(call.accelerator)) != 1:
-            holding.advice = " Call accelerator.unscale_gradients() before that."
             return [own] * len(params)
         scale = scalers.loss_scale()
-        scales = [scale.of(param) for param in params]
-        if any(
-            each != 1
-            for each, grad in zip(scales, gradients.tensors, strict=True)
-            if grad is not None
-        ):
+        if any(scale.of(param) != 1 for param in params if param.grad is not None):
             holding.loss_scale = scale.value
             # The threshold may have been scaled to match, or this model's loss not at all.
             if float(call.max_norm) >= scale.value / 100 or scale.unscaled:
@@ -134,7 +138,7 @@ class Clip:
                     f"these gradients may still carry the loss scale of {scale.value:g}. Unless "
                     "max_norm allows for that, call scaler.unscale_(optimizer) before the clip."
                 )
-        return scales
+        return [scale.of(param) for param in params]
 
     def _add_parts(self, gradients: Gradients, scales: list[float]) -> None:
         parts, params = parts_of(gradients, self._holding.order, scales), gradients.parameters
@@ -148,22 +152,6 @@ class Clip:
                 own.append((tuple(grad.shape), parts[index]))
             if isinstance(params[index], DTensor) and not piece.layout.marked:
                 self._listings[place] += hash(tuple(params[index].shape))
-
-    def _think_of_cures(self, call: Call, model: Model, lacks_parameters: bool) -> None:
-        """The patch cures only what it replaces, and only with a list that it can work with."""
-        holding = self._holding
-        holding.is_patchable = call.norm is None and not lacks_parameters
-        if call.accelerator is None or not fsdp1_models(call.accelerator):
-            try:
-                describe(model)
-            except ValueError:
-                holding.is_patchable = False
-                holding.advice = (
-                    " To clip only a part, pass the same list on every rank, after "
-                    "fsdp_clip.mark_sharded(part, model.process_group)."
-                )
-            else:  # the patch would leave the other ranks waiting for this one
-                holding.is_patchable &= bool(model.parameters)
 
 
 def first_line(error: Exception) -> str:
@@ -182,22 +170,3 @@ def _terms_of(norm: Any) -> tuple[tuple[Line, float], ...]:
         for dim, placement in enumerate(norm.placements)
         if placement.is_partial()
     )
-
-
-def _layout_cause(call: Call, gradients: Gradients) -> str | None:
-    plan, model = gradients.plan, gradients.model
-    layouts = [section.layout for section in plan.sections]
-    if model.selection.roots and any(len(layout.split) > 1 or layout.marked for layout in layouts):
-        return "FSDP1's method reduces over one group, but this model is split over others too."
-    if any(piece.came_without_unit and piece.layout.split for piece in plan.pieces):
-        return "FSDP1's parameters are plain shards, so each rank measured only its own."
-    if call.norm is not None:
-        return None
-    if len(model.parameters) < len(model.selection.tensors):
-        return "its list has some parameters twice."
-    grads = [param.grad for param in model.parameters if param.grad is not None]
-    if len({spec and id(spec.mesh) for spec in dtensor.specs_of(grads)}) > 1:
-        return "the gradients lie on different meshes, or only some are DTensors."
-    if any(layout.marked or layout.partial for layout in layouts):
-        return "some gradients are split or summed over ranks in a way that it does not follow."
-    return None

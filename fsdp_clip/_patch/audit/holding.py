@@ -94,6 +94,7 @@ class Holding:
     rank: int
     name: str
     site: str
+    takes_two_calls: bool
     order: float = 2.0
     sections: list[Section] = field(default_factory=list)
     round: int = 1
@@ -105,6 +106,7 @@ class Holding:
     error: str | None = None  # that the clipper has raised
     blindness: str | None = None  # why the audit could not look
     findings: list[Finding] = field(default_factory=list)
+    left_out: int = 0  # parameters of the same model that have gradients
 
     # Should the norm be off:
     cause: str | None = None  # the likeliest one in the layout

@@ -5,17 +5,16 @@ A deliberate subset has nothing else wrong with it. So each sign here starts fro
 
 from __future__ import annotations
 
-import gc
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Size, Tensor, nn
 
 from ..._torch import fully_shard
-from ..._torch.modules import parameters_of
 from .call import Call, Use
 from .holding import Finding
+from .process import Process
 
 _USED_UP = Finding(
     "the iterator that it was given had been used up before, so it clips nothing.", is_certain=True
@@ -34,6 +33,7 @@ _STALE = (
     "its list is stale: it has parameters that the model has since replaced, as fully_shard, "
     "to_empty and assigning loads do."
 )
+_MAYBE_STALE = "it leaves out the parameters that have been replaced, so its list may be stale."
 _FROZEN = Finding(
     "some parameters have no gradient, and gc.freeze() hides whether the list is stale.",
     cure="Audit a run without gc.freeze().",
@@ -71,61 +71,58 @@ def signs_of_missed(call: Call, params: list[Tensor]) -> Iterator[Finding]:
     elif call.use is Use.SOME:
         yield _PARTLY_USED
     elif not params:
-        if has_gradients():
+        if Process().with_gradients():
             yield _USED_UP if call.use is Use.UNKNOWN else _NOTHING
     elif idle := [param for param in params if param.requires_grad and param.grad is None]:
-        yield from _signs_of_a_stale_list(params, idle)
+        process = Process()
+        if not process.is_frozen(idle[0]):
+            yield from _signs_of_a_stale_list(params, idle, process)
+        elif call.source is None:
+            yield _FROZEN
 
 
-def _signs_of_a_stale_list(params: list[Tensor], idle: list[Tensor]) -> Iterator[Finding]:
+def _signs_of_a_stale_list(
+    params: list[Tensor], idle: list[Tensor], process: Process
+) -> Iterator[Finding]:
     """An unused parameter, or an empty shard, has no gradient either. But it is still in use."""
-    heap = _Heap()
-    in_use = heap.in_modules
+    given, trained = set(map(id, params)), process.in_optimizers
     has_none = all(param.grad is None for param in params)
-    if has_none and heap.in_optimizers:  # an old model may be alive, but nothing trains it
-        in_use = heap.in_optimizers
-    replaced = [p for p in idle if id(p) not in in_use and id(p) not in heap.in_optimizers]
-    given = set(map(id, params))
-    left_out = {param.shape for param in heap.with_gradients() if id(param) not in given}
-    if replaced and left_out:
-        has_heirs = any(param.shape in left_out for param in replaced)
-        is_orphaned = has_none and heap.in_modules.keys().isdisjoint(given)
+    replaced = [param for param in idle if id(param) not in process.in_modules]
+    is_orphaned = has_none and process.in_modules.keys().isdisjoint(given)
+    if has_none and trained and trained.keys().isdisjoint(given):  # the old model may be alive
+        replaced = idle
+    others = {key: param for key, param in process.with_gradients().items() if key not in given}
+    if any(id(param) in trained for param in replaced):  # unless the optimizer is stale too
+        others = {key: param for key, param in others.items() if key not in trained}
+
+    if replaced and others:
+        shapes = {param.shape for param in others.values()}
+        has_heirs = any(param.shape in shapes for param in replaced)
         yield Finding(_STALE, is_certain=has_heirs or is_orphaned)
-    elif replaced and not heap.lists(replaced[0]):
-        yield _FROZEN
 
 
-def has_gradients() -> bool:
-    return bool(_Heap().with_gradients())
-
-
-class _Heap:
-    """The parameters of this process, by id. A stale list does not lead to its successors."""
+class LeftOut:
+    """The model's other parameters that have gradients, as the calls of one clip take theirs."""
 
     def __init__(self) -> None:
-        self.in_modules: dict[int, Tensor] = {}
-        self.in_optimizers: dict[int, Tensor] = {}
-        self._loose: set[int] = set()
-        for each in gc.get_objects():
-            kind = type(each)  # `isinstance` would wake up proxies
-            if issubclass(kind, Tensor):
-                self._loose.add(id(each))
-            elif issubclass(kind, nn.Module) and "training" in vars(each):
-                self.in_modules.update(_by_id(parameters_of(each).values()))
-            elif issubclass(kind, Optimizer):
-                for group in vars(each).get("param_groups", ()):
-                    self.in_optimizers.update(_by_id(group["params"]))
-        for unit in fully_shard.all_units():
-            hidden = fully_shard.hidden_shards(fully_shard.param_groups(unit))
-            self.in_modules.update(_by_id(shard for _, shard in hidden))
+        self._given: set[int] = set()
+        self._shapes: dict[int, Size] = {}  # by id
+        self._orphans: Counter[Size] = Counter()
 
-    def lists(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._loose
+    def __len__(self) -> int:
+        return len(self._shapes)
 
-    def with_gradients(self) -> list[Tensor]:
-        params = (self.in_modules | self.in_optimizers).values()
-        return [param for param in params if param.is_leaf and param.grad is not None]
+    def take(self, params: list[Tensor]) -> None:
+        given = set(map(id, params))
+        self._given |= given
+        if not given <= self._shapes.keys():
+            process = Process()
+            self._shapes = {id(param): param.shape for param in process.left_out_of(self._given)}
+            self._orphans = Counter(param.shape for param in process.orphans())
+        for key in given:
+            self._shapes.pop(key, None)
 
-
-def _by_id(params: Any) -> dict[int, Tensor]:
-    return {id(param): param for param in params if param is not None}
+    def signs(self) -> list[Finding]:
+        """A stale list that is filtered by `.grad` shows only in that its old parameters live."""
+        have_heirs = self._orphans and self._orphans <= Counter(self._shapes.values())
+        return [Finding(_MAYBE_STALE)] if have_heirs else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._ranks.axis import named, world_size
@@ -18,6 +19,11 @@ _SYNC = (
     "Average the gradients before the clip: under DDP, run the forward through the wrapper, and "
     "the last backward outside no_sync()."
 )
+_START_ALIKE = (
+    "ranks {0[0]} and {0[1]} hold {1}equal weights with other gradients, and this norm counts "
+    "both. That is right for stages or experts that start alike. Replicas or tied weights would "
+    "have to be synced."
+)
 
 
 class Verdict(NamedTuple):
@@ -25,7 +31,7 @@ class Verdict(NamedTuple):
     site: str
     text: str  # the report, or why there is none
     token: str  # tells it from every other verdict
-    speaker: int = 0  # the rank that prints it
+    speaker: int | None = 0  # the rank that is to print it
     expects_more: bool = False
 
 
@@ -57,9 +63,8 @@ class _Case:
         self._has_others = bool(absent) or any(norm and not _match(norm, total) for norm in within)
 
     def verdict(self) -> Verdict:
-        missed = next((each for each in self._findings if each.is_certain), None)
-        if missed:
-            return self._report("wrong", f"{self._call} misses gradients.", missed)
+        if missed := next((each for each in self._findings if each.is_certain), None):
+            return self._on_missed_gradients(missed)
         if obstacle := self._obstacle():
             return self._report("unsure", f"{self._call} cannot be checked here.", obstacle)
         if not self._copies.total:
@@ -73,10 +78,10 @@ class _Case:
             return Finding(cause, cure="")
         if len({each.order for each in self._filled}) > 1:
             return Finding("the ranks take norms of unlike orders.", cure="")
+        # A list of FSDP1's shards that is filtered by `.grad` may be empty, and name no group.
         is_made_up_for = not self._absent and any(not each.sections for each in self._holdings)
-        if (self._copies.is_short and not is_made_up_for) or (
-            self._absent and not self._copies.total
-        ):
+        lacks_shards = self._copies.is_short and not is_made_up_for
+        if lacks_shards or (self._absent and not self._copies.total):
             return Finding(
                 "not all ranks that hold these parameters made this call, with these parameters.",
                 cure=f"On every rank, call {_CALL}.",
@@ -99,6 +104,16 @@ class _Case:
             return self._report("wrong", head, Finding(failed.cause))
         return self._report("unsure", head, Finding("not the model's layout.", cure=""))
 
+    def _on_missed_gradients(self, missed: Finding) -> Verdict:
+        head = f"{self._call} misses gradients."
+        failed = any(each.error for each in self._holdings)
+        if self._copies.total and not (failed or self._obstacle()):
+            norms = self._norms_in_use()
+            rank = min(norms, key=norms.__getitem__)
+            if not _match(norms[rank], self._copies.total):  # it knows of those that are missed
+                head = f"{self._theirs(norms, rank)} The true norm is {self._copies.total:.6g}."
+        return self._report("wrong", head, missed)
+
     def _on_the_norm(self) -> Verdict:
         copies, norms = self._copies, self._norms_in_use()
         worst = max(norms, key=lambda rank: _error(norms[rank], copies.total))
@@ -106,8 +121,7 @@ class _Case:
         low = [rank for rank, norm in norms.items() if self._is_below_its_own(rank, norm)]
         if low and not is_right:
             worst = min(low, key=norms.__getitem__)
-        verb = "gave" if self._first.name.endswith("clip_grad_norm_") else "was given"
-        theirs = f"{self._call} {verb} {norms[worst]:.6g} on rank {worst}."
+        theirs = self._theirs(norms, worst)
         head = f"{theirs} The true norm is {copies.total:.6g}."
         if self._has_others and not is_right:
             head = (
@@ -115,19 +129,33 @@ class _Case:
                 f"groups, and {copies.total:.6g} over all ranks that called."
             )
 
-        counts_others = is_right and self._has_others
+        are_high = all(norms[rank] > copies.within[rank] * (1 + TOLERANCE) for rank in norms)
+        counts_others = self._has_others and (is_right or are_high)
         if not counts_others and (ranks := copies.unsynced()):
             cause = f"ranks {ranks[0]} and {ranks[1]} hold equal weights, but other gradients."
-            return self._report(
-                "wrong", f"{theirs} The replicas are not synced.", Finding(cause, _SYNC)
-            )
+            head = f"{theirs} The replicas are not synced."
+            return self._report("wrong", head, Finding(cause, _SYNC, is_certain=True))
         if not is_right and (low or not self._has_others):
             if excuse := self._excuse():
                 return self._report("unsure", head, Finding(excuse, cure=""))
             return self._report("wrong", head, self._why_it_is_off(norms[worst]))
         if doubt := self._doubt(is_right):
             return self._report("unsure", head, doubt)
-        return self._report("ok", head)
+        return self._report("ok", "\n  Note: ".join([head, *self._notes()]))
+
+    def _theirs(self, norms: dict[int, float], rank: int) -> str:
+        verb = "was given" if self._first.takes_two_calls else "gave"
+        return f"{self._call} {verb} {norms[rank]:.6g} on rank {rank}."
+
+    def _notes(self) -> Iterator[str]:
+        """What a right norm may hide, and only the script's author can judge."""
+        if left_out := max(each.left_out for each in self._holdings):
+            yield (
+                f"it leaves out {left_out} of the model's parameters that have gradients. That is "
+                "right only if you mean it to."
+            )
+        if ranks := self._copies.partly_unsynced():
+            yield _START_ALIKE.format(ranks, "some ")
 
     def _norms_in_use(self) -> dict[int, float]:
         """By rank. That of an empty stage scales nothing, so it does not matter."""
@@ -169,7 +197,7 @@ class _Case:
             )
         if cause:
             return Finding(cause)
-        if not self._first.name.endswith("clip_grad_norm_"):
+        if self._first.takes_two_calls:
             if norm < self._copies.total:
                 return Finding("that norm leaves out some of these gradients, or of their shards.")
             return Finding("that norm counts some gradients twice, or some that no call scales.")
@@ -206,22 +234,17 @@ class _Case:
                 "that are split by hand, or replicas that have drifted apart.",
                 cure=f"For stages and experts, call {_CALL} in its place. {_OTHERS}",
             )
-        if ranks := copies.unsynced() or copies.partly_unsynced():
-            return Finding(
-                f"ranks {ranks[0]} and {ranks[1]} hold some equal weights with other gradients, "
-                "and this norm counts both. That is right for stages or experts that start alike. "
-                "If they are replicas, they are not synced.",
-                cure="",
-            )
+        if ranks := copies.unsynced():
+            return Finding(_START_ALIKE.format(ranks, ""), cure="")
         return None
 
     def _cure(self) -> str:
         advice = next((each.advice for each in self._holdings if each.advice), "")
-        if self._has_others:
-            return f"In its place, call {_CALL}.{advice} {_OTHERS}"
-        if all(each.is_patchable for each in self._holdings):
+        is_patchable = all(each.is_patchable for each in self._holdings)
+        if is_patchable and not self._has_others:
             return f"Run the same command without --audit, or call {_CALL}.{advice}"
-        return f"In its place, call {_CALL}.{advice}"
+        may_have_others = self._has_others or (len(self._holdings) > 1 and not self._filled)
+        return f"In its place, call {_CALL}.{advice}" + (f" {_OTHERS}" if may_have_others else "")
 
     def _report(self, word: str, head: str, finding: Finding | None = None) -> Verdict:
         lines = []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .classes import AsyncCollectiveTensor, DTensor
+from .classes import AsyncCollectiveTensor, DTensor, Partial
 
 _ALREADY_LOCAL = {Tensor, nn.Parameter, NoneType}
 _ORDERS = {"sum": 1.0, "max": math.inf, "min": -math.inf}
@@ -69,4 +69,4 @@ def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: An
 
 def order_of_terms(placement: Any) -> float:
     """A norm that is placed as this Partial is the norm, of this order, of the ranks' values."""
-    return getattr(placement, "norm_type", None) or _ORDERS[placement.reduce_op]
+    return _ORDERS[placement.reduce_op] if type(placement) is Partial else placement.norm_type

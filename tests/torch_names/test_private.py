@@ -1,6 +1,7 @@
 """The private torch names that we use. A failure here means: update fsdp_clip/_torch."""
 
 import ast
+import math
 import operator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fsdp_clip
-from fsdp_clip._torch import ddp, dtensor, fsdp1, fully_shard, groups, modes, modules
+from fsdp_clip._torch import clip_grad, ddp, dtensor, fsdp1, fully_shard, groups, modes, modules
 from fsdp_clip._torch import scaler as scaling
 from fsdp_clip._torch import tensors as operators
 
@@ -43,6 +44,22 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
             found += [f"{path.name}: {n}" for n in names if n[0] == "_" and n[:2] != "__"]
     assert found == []
+
+
+def test_the_two_halves_of_torchs_clip():
+    for public, private in (clip_grad.MEASURE, clip_grad.SCALE):
+        assert getattr(*public) is getattr(*private)
+
+
+def _terms_of_a_norm(device):
+    grad = build("fsdp2", device).backward().model.head.weight.grad
+    for order in (1.0, 3.0, math.inf):
+        (placement,) = torch.linalg.vector_norm(grad, order).placements
+        assert dtensor.order_of_terms(placement) == order
+
+
+def test_the_terms_of_a_dtensors_norm():
+    run_ranks(2, _terms_of_a_norm)
 
 
 def test_tensor_operators():

@@ -118,8 +118,7 @@ def _claim_for_absent_units(
     """Read the parameters of FSDP1 that came without their unit, by finding that unit.
 
     All ranks must pass the same ones, or some would wait for the others. That is certain for
-    a list with all that a root trains, and for an optimizer's. For any other subset, a mark is the
-    caller's word.
+    the whole list of a root, and for an optimizer's. For a subset, a mark is the caller's word.
     """
     params = model.parameters
     wanted = {key: at for key, at in unclaimed.items() if hasattr(params[at], fsdp1.FLATTENED)}
@@ -135,7 +134,8 @@ def _claim_for_absent_units(
     for unit in units_holding(set(wanted), model.selection.source):
         held = list(unit.parameters())
         trainable = [param for param in held if param.requires_grad]
-        if fsdp1.may_be_root(unit) and given >= set(map(id, trainable or held)):
+        needed = trainable if trainable and model.selection.may_omit_frozen else held
+        if fsdp1.may_be_root(unit) and given >= set(map(id, needed)):
             doubtful -= set(map(id, held))
         whole = Model(Selection(unit), checked=False)
         for piece in unmarked_pieces(whole, any_subset=True):

@@ -27,6 +27,7 @@ class Signature(NamedTuple):
 
     own_count: int
     as_values: bool
+    may_omit_frozen: bool
     trees: list[int]
     source: weakref.ref[Any] | None
     ids: list[int] | None
@@ -139,6 +140,7 @@ class Model:
         return Signature(
             self.own_count,
             self.as_values,
+            self.selection.may_omit_frozen,
             [tree.serial for tree in self.trees],
             None if source is None else weakref.ref(source),
             list(map(id, self._with_repeats)) if has_places else None,

@@ -18,7 +18,10 @@ class Selection:
         roots: The modules, each once.
         tensors: The tensors that came without a module.
         source: The module whose `parameters()` was passed. It may have weights that this lacks.
+        may_omit_frozen: The caller sees to it that all ranks pass what an FSDP1 root trains.
     """
+
+    may_omit_frozen = False
 
     def __init__(self, parameters: Parameters) -> None:
         self.is_generator = self.was_used_up = False

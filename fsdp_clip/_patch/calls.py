@@ -22,7 +22,7 @@ from .._ranks.layout import UNSCOPED
 from .._torch import accelerator as accelerate
 from .._torch.classes import DTensor, Replicate
 from .._torch.compiler import run_when_traced
-from . import peers
+from . import peers, trainable
 
 
 def _holds(module: nn.Module, kind: type[Wrapper]) -> bool:
@@ -45,6 +45,8 @@ def torch_clip(
     else:
         given, params = _read(parameters)
         _require_patched_peers(given)
+        if isinstance(given, Selection):
+            trainable.check_once(given)
     norm = functions.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
     # Torch's norm is a DTensor if a gradient is, and the caller may count on `.full_tensor()`.
     for param in params:
@@ -57,6 +59,7 @@ def torch_clip(
 def _read(parameters: Any) -> tuple[Any, list[Tensor]]:
     """What to clip, and what torch would see. `module.parameters()` stands for a sharded module."""
     selection = Selection(parameters)
+    selection.may_omit_frozen = True
     if selection.source is not None and _holds(selection.source, FullyShard):
         return selection.source, selection.tensors
     return selection, selection.tensors or [p for m in selection.roots for p in m.parameters()]

@@ -85,11 +85,11 @@ def test_a_rank_that_has_run_out_of_data_under_join():
 
 
 def _late(_):
-    be_impatient()
+    fsdp_clip._patch.roll_call.PATIENCE = 6.0
     with audited() as output:
         for step in range(3):
             dist.barrier()
-            time.sleep(3 if (step, dist.get_rank()) == (0, 1) else 0)
+            time.sleep(8 if (step, dist.get_rank()) == (0, 1) else 0)
             utils.clip_grad_norm_(with_grad(torch.ones(2)), 1.0)
     assert sorted(output.verdicts) == ["ok", "ok", "unsure", "unsure"]
 

@@ -18,7 +18,8 @@ import fsdp_clip
 
 from ..integrations.training import Regression, act_like_torchrun, samples, shard_under_accelerate
 from ..support.harness import run_command, run_ranks, start_group
-from ..support.layouts import build, mesh_of, world_size
+from ..support.layouts import build, mesh_of, start, world_size, wrap
+from ..support.models import Net
 from ..support.oracle import (
     assert_clipped,
     assert_scaled,
@@ -147,6 +148,41 @@ def _filtered(device):
 
 def test_a_part_of_fsdp1s_parameters_is_refused(ranks):
     ranks(2, _filtered)
+
+
+def _only_the_last_bias_trains(device, by):
+    be_impatient()
+    net = Net().requires_grad_(False)
+    net.head.bias.requires_grad_(True)  # rank 1 holds all of it
+    job = start(device, net)
+    job.model = wrap(job.model, device, use_orig_params=True)
+    params = [param for param in job.backward().model.parameters() if by(param)]
+    before, clip = snapshot(params), lambda: torch.nn.utils.clip_grad_norm_(params, 0.01)
+    if by is is_trainable:
+        assert "FSDP1" in error_of(ValueError, fsdp_clip.clip_grad_norm_, params, 0.01)
+        with fsdp_clip.patch():
+            assert clip().item() == near(job.true_norm())
+        assert_clipped(before, job.true_norm(), 0.01)
+        assert "FSDP1" in error_of(ValueError, fsdp_clip.clip_grad_norm_, params, 0.01)
+        return
+    assert len(params) == dist.get_rank()
+    with fsdp_clip.patch():
+        if params:
+            assert "not by `.grad`" in error_of(ValueError, clip)
+    assert_scaled(before, 1)
+
+
+def is_trainable(param):
+    return param.requires_grad
+
+
+def has_a_gradient(param):
+    return param.grad is not None
+
+
+@pytest.mark.parametrize("by", [is_trainable, has_a_gradient])
+def test_fsdp1s_trainable_parameters_work_and_their_look_alike_does_not_hang(ranks, by):
+    ranks(2, _only_the_last_bias_trains, by)
 
 
 def _part_through_accelerate(device):

@@ -78,7 +78,7 @@ class Clip:
     @entry_point
     def _look_at(self, call: Call, measured: Measured) -> None:
         holding, selection = self._holding, Selection(call.items)
-        selection.source = call.source
+        selection.source, selection.may_omit_frozen = call.source, True  # as under the patch
         selection.tensors, copies = missed.with_shards_for_copies(selection.tensors)
         self._find(*copies)
         model = Model(selection)

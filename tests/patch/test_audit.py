@@ -166,6 +166,8 @@ def _partial(device):
     with audited() as output:
         utils.clip_grads_with_norm_([param], 1e9, torch.tensor(5.0, device=device))
     assert output.verdicts == ["ok"] and true_norms(output) == [5]
+    if torch.__version__ < "2.13":  # torch 2.6 sums them itself, so one rank alone would hang there
+        return
     with audited() as output:
         utils.clip_grads_with_norm_([param][:rank], 1e9, torch.tensor(5.0, device=device))
     assert set(output.verdicts) == {"unsure"}

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from expecttest import assert_expected_inline
 
 from ..support.harness import ROOT, torchrun
@@ -94,7 +95,8 @@ def test_trainer_under_ddp_and_in_two_calls_on_mixed_meshes():
     audited = Run(AUDITED, "trainer", "ddp")
     assert audited.verdicts == ["ok"] * 3 and audited.is_right()
     assert "accelerator.clip_grad_norm_ at transformers/trainer.py:" in audited.reports[0]
-    if hasattr(transformers.Trainer, "_mixed_mesh_grad_norm"):
+    can_mix = torch.__version__ >= "2.7"  # before, fully_shard could leave no parameter alone
+    if can_mix and hasattr(transformers.Trainer, "_mixed_mesh_grad_norm"):
         audited = Run(AUDITED, "trainer", "mixed")
         assert audited.verdicts == ["ok"] * 3 and audited.is_right()
         assert "clip_grads_with_norm_ at transformers/trainer.py:" in audited.reports[0]

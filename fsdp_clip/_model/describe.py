@@ -136,7 +136,7 @@ def _claim_for_absent_units(
         trainable = [param for param in held if param.requires_grad]
         needed = trainable if trainable and model.selection.may_omit_frozen else held
         if fsdp1.may_be_root(unit) and given >= set(map(id, needed)):
-            doubtful -= set(map(id, held))
+            doubtful -= given
         whole = Model(Selection(unit), checked=False)
         for piece in unmarked_pieces(whole, any_subset=True):
             key = id(whole.parameters[piece.position])

@@ -62,7 +62,7 @@ def _read(parameters: Any) -> tuple[Any, list[Tensor]]:
     selection.may_omit_frozen = True
     if selection.source is not None and _holds(selection.source, FullyShard):
         return selection.source, selection.tensors
-    return selection, selection.tensors or [p for m in selection.roots for p in m.parameters()]
+    return selection, selection.tensors
 
 
 def fsdp1_clip(model: nn.Module, max_norm: Any, norm_type: Any = 2.0) -> Tensor:

@@ -83,6 +83,25 @@ def test_the_result_has_the_type_that_torchs_had(ranks, name):
     ranks(world_size(name), _same_type, name)
 
 
+def _as_released(device):
+    job = build("fsdp2", device).backward()
+    with fsdp_clip.patch():
+        norm = torch.nn.utils.clip_grad_norm_(job.model, 1e9)
+    assert type(norm) is torch.Tensor and norm.item() == near(job.true_norm())
+
+    first, second = (build("fsdp1-full_shard-orig", device).backward() for _ in range(2))
+    given = [*first.model.parameters(), *second.model.layers[0].up.parameters()]
+    twins = [*first.twin.parameters(), *second.twins[0].layers[0].up.parameters()]
+    expected = true_norm([param.grad for param in twins])
+    assert fsdp_clip.clip_grad_norm_(given, 1e9).item() == near(expected)
+    with fsdp_clip.patch():
+        assert torch.nn.utils.clip_grad_norm_(given, 1e9).item() == near(expected)
+
+
+def test_a_module_gives_a_plain_norm_and_a_whole_root_vouches_for_a_part_of_another(ranks):
+    ranks(2, _as_released)
+
+
 def _beside_frozen_dtensors(device):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).to(device)
     fully_shard(model[0].requires_grad_(False), mesh=mesh_of(device, dp=2))

@@ -7,6 +7,12 @@ from collections.abc import Iterator
 from itertools import chain, compress
 from typing import Any
 
+_FROZEN_BY_PYTHON = 1000  # some releases of it freeze a few hundred objects of their own
+
+
+def user_has_frozen() -> bool:
+    return gc.get_freeze_count() > _FROZEN_BY_PYTHON
+
 
 def instances_of(*kinds: type) -> list[Any]:
     """Those of the whole process, except for any that `gc.freeze()` has hidden.

@@ -81,7 +81,7 @@ def validate(
     reach = route.everyone or tuple(filter(None, [world()]))
     if route.between_stages:  # a stage that names fewer groups is reached through the others
         reach *= 2
-    report = examine(gradients, order, route.hops(gradients.device, reach))
+    report = _examine(gradients, order, route.hops(gradients.device, reach))
     if process_group is None and len(report.ranks) < report.world_size:
         warn_once(
             f"validate has covered only {named(report.ranks)} of {report.world_size}, as the "
@@ -93,7 +93,7 @@ def validate(
     return report
 
 
-def examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationReport:
+def _examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationReport:
     """The report that all ranks within `hops` share."""
     norms = dict(exchange.union([(this_rank(), measure(gradients, order).total.item())], hops))
     if have_like_shards(gradients, hops):

@@ -13,12 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from .._base.heap import instances_of
+from .._base.heap import instances_of, user_has_frozen
 from .._base.warn import warn_once
 from .._torch import fsdp1
 from .._torch.classes import FullyShardedDataParallel
-
-_FROZEN_BY_PYTHON = 1000  # some releases of it freeze a few hundred objects of their own
 
 _known: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -41,7 +39,7 @@ def _search_heap(wanted: set[int]) -> None:
 
     if not are_found():
         _known.update(_units_among(instances_of(FullyShardedDataParallel)))
-    if not are_found() and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+    if not are_found() and user_has_frozen():
         gc.unfreeze()  # the collector does not list frozen objects
         _known.update(_units_among(instances_of(FullyShardedDataParallel)))
         warn_once(

@@ -252,7 +252,6 @@ def test_only_the_documented_searches_touch_the_collector_and_nothing_reads_raw_
         assert not re.search(r"\bctypes\b|from gc import", path.read_text())
     assert uses == {
         ("heap.py", "gc.get_objects"),  # for FSDP1's units, and for the audit
-        ("process.py", "gc.get_freeze_count"),
-        ("search.py", "gc.get_freeze_count"),
+        ("heap.py", "gc.get_freeze_count"),
         ("search.py", "gc.unfreeze"),
     }

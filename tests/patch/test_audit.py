@@ -141,6 +141,22 @@ def test_replicas_may_differ_by_noise_and_by_nothing_else(ranks):
     ranks(2, _replicas)
 
 
+def _unlike_lists(device):
+    job = build("fsdp2", device).backward()
+    params, bias = list(job.model.parameters()), job.model.head.bias
+    bias.grad.zero_()  # so that the norm is right with it and without it
+    job.twins[0].head.bias.grad.zero_()
+    given = [param for param in params if param is not bias or dist.get_rank() == 0]
+    norm = torch.tensor(job.true_norm(), device=device)
+    with audited() as output:
+        utils.clip_grads_with_norm_(given, 1e9, norm)
+    assert output.verdicts == ["unsure"] and "other gradients on one mesh" in output.text
+
+
+def test_a_right_norm_is_not_ok_if_the_ranks_of_a_mesh_pass_unlike_lists(ranks):
+    ranks(2, _unlike_lists)
+
+
 def _stages_that_start_alike(device):
     model = nn.Linear(4, 8).to(device)
     model(torch.full((1, 4), 1.0 + dist.get_rank(), device=device)).sum().backward()

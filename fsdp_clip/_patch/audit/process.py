@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..._base.heap import instances_of
+from ..._base.heap import instances_of, user_has_frozen
 from ..._torch import fully_shard
 from ..._torch.classes import DTensor
 from ..._torch.modules import children_of, has_tables, parameters_of
@@ -49,7 +48,7 @@ class Process:
 
     def is_frozen(self, param: Tensor) -> bool:
         """Whether `gc.freeze()` hides it, and so probably its module too."""
-        return bool(gc.get_freeze_count()) and id(param) not in self._all
+        return user_has_frozen() and id(param) not in self._all
 
     def with_gradients(self) -> dict[int, Tensor]:
         return _with_gradients([*self.in_modules.values(), *self.in_optimizers.values()])

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from fsdp_clip import GradClipper, ZClip, clip_grad_norm_
 
-from .support.accelerator import capture, expect_syncs
+from .support.accelerator import expect_syncs
+from .support.graphs import capture
 from .support.layouts import build, mesh_of, shard, start, wrap
 from .support.oracle import (
     ORDERS,

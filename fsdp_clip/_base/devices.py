@@ -88,7 +88,7 @@ def _pinned(source: Tensor, device: torch.device) -> Tensor:
         pinned = part.view(source.dtype).view(source.shape).copy_(source)
     else:
         pinned = source.pin_memory()
-    _outlive_capture(pinned, device)
+    outlive_capture(pinned, device)
     return pinned
 
 
@@ -108,12 +108,12 @@ def kept(
     if value is None:
         with torch.inference_mode(False):
             value = make()
-        if _outlive_capture(value, device):  # it holds no values until the graph is replayed
+        if outlive_capture(value, device):  # it holds no values until the graph is replayed
             return value
         for old in list(store)[:-_MOST_KEPT]:
             store.pop(old, None)
     elif device != CPU:
-        _outlive_capture(value, device)
+        outlive_capture(value, device)
     store[key] = value
     return value
 
@@ -127,9 +127,14 @@ def _is_real_cuda(device: torch.device) -> bool:
     return device.type == "cuda" and modes.fake_mode() is None
 
 
-def _outlive_capture(value: object, device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded in a CUDA graph, and not run."""
+    return device != CPU and _is_real_cuda(device) and torch.cuda.is_current_stream_capturing()
+
+
+def outlive_capture(value: object, device: torch.device) -> bool:
     """If a CUDA graph is being captured, keep `value` for good: each replay uses its address."""
-    capturing = device != CPU and _is_real_cuda(device) and torch.cuda.is_current_stream_capturing()
+    capturing = is_capturing(device)
     if capturing:
         _captured[id(value)] = value
     return capturing

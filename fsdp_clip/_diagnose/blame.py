@@ -115,7 +115,9 @@ class Blame:
         sources = self.follow(gradients.model)
         self._last, hooks = self._measure(sources, gradients)
         for hook in hooks:
-            hook.norms.clear()
+            hook.norms.eager.clear()
+        if replayed := _replayed(hooks):
+            tensors.foreach_zero_(replayed)
         _remove({}, self._waiting)
         if any(source.target is None for source in sources):
             self.follow_from_next_forward(gradients.model)
@@ -130,8 +132,11 @@ class Blame:
 
     def measurement(self, gradients: Gradients) -> Measurement:
         """That of the step under way, or else of the last one."""
-        now, _ = self._measure(self.follow(gradients.model), gradients)
-        return now if now.norms or self._last is None else self._last
+        now, hooks = self._measure(self.follow(gradients.model), gradients)
+        is_under_way = any(hook.norms.eager for hook in hooks)
+        if replayed := _replayed(hooks):
+            is_under_way = is_under_way or bool(_stacked(replayed).any())
+        return now if is_under_way or self._last is None else self._last
 
     def _measure(
         self, sources: list[Source], gradients: Gradients
@@ -143,30 +148,59 @@ class Blame:
         with modes.no_overrides():
             active = [s for s in sources if widths[s.axes] == widths[axes] and s.has_gradient()]
         hooks = [self._hooks[id(s.target)] for s in active if id(s.target) in self._hooks]
-        norms = [norm for hook in hooks for norm in hook.norms]
+        norms = [norm for hook in hooks for norm in hook.norms.eager]
+        if replayed := _replayed(hooks):
+            norms += _stacked(replayed).unbind()
         route = gradients.plan.route
         if sources and not axes and route.scope.whole and not route.sharded:
             axes = (route.scope.whole,)
         return Measurement(None if active and not norms else norms, axes), hooks
 
 
+class _Norms:
+    """What one hook has seen since the last step.
+
+    A CUDA graph runs no Python when it is replayed. So a backward pass that is captured adds its
+    norm to one tensor, which the graph's warm-up has made.
+    """
+
+    def __init__(self) -> None:
+        self.eager: list[Tensor] = []
+        self.replayed: Tensor | None = None
+        self.is_captured = False
+
+    def add(self, norm: Tensor) -> None:
+        if self.replayed is None:
+            self.replayed = torch.zeros_like(norm)
+        if devices.outlive_capture(self.replayed, norm.device):
+            self.is_captured = True
+            self.replayed.hypot_(norm)
+            return
+        self.eager.append(norm)
+        if len(self.eager) > _MOST_PENDING:
+            self.eager = [vector_norm(_stacked(self.eager))]
+
+
 class _Hook:
     def __init__(self, target: Tensor, has_gradient: Callable[[], bool]) -> None:
-        norms: list[Tensor] = []  # of the backward passes since the last step
+        norms = _Norms()
 
         @unserializable_hook
         @modes.never_compiled
         def on_gradient(gradient: Tensor | None) -> None:
             if gradient is None:
                 return
-            if norms and not has_gradient():  # the loop has dropped those
-                norms.clear()
+            if norms.eager and not has_gradient():  # the loop has dropped those
+                norms.eager.clear()
             with torch.no_grad(), modes.no_autocast():
-                norms.append(_norm_of(gradient))
-                if len(norms) > _MOST_PENDING:
-                    norms[:] = [vector_norm(_stacked(norms))]
+                norms.add(_norm_of(gradient))
 
         self.norms, self.handle = norms, target.register_hook(on_gradient)
+
+
+def _replayed(hooks: list[_Hook]) -> list[Tensor]:
+    captured = (hook.norms for hook in hooks if hook.norms.is_captured)
+    return [norms.replayed for norms in captured if norms.replayed is not None]
 
 
 def _norm_of(gradient: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Host syncs and CUDA graphs, each with a stand-in for a CPU that poses as an accelerator."""
+"""Count host syncs, with a stand-in for a CPU that poses as an accelerator."""
 
 import contextlib
 import inspect
@@ -41,23 +41,3 @@ def expect_syncs(device, count):
             torch.cuda.set_sync_debug_mode("default")
     syncs = [w for w in caught if "called a synchronizing" in str(w.message)]
     assert len(syncs) == count, [(w.filename, w.lineno) for w in syncs]
-
-
-def capture(device, call):
-    """Warm `call` up, and return a function that replays it. The CPU can only call it again."""
-    if device.type == "cpu":
-        call()
-        return call
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):  # on a stream of its own, as in PyTorch's recipe
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result
-
-    return replay

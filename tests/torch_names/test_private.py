@@ -78,6 +78,8 @@ def test_tensor_operators():
     assert operators.supports_foreach(torch.device("cpu"))
     assert not operators.supports_foreach(torch.device("meta"))
     assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()
+    operators.foreach_zero_(tensors)
+    assert tensors[0].tolist() == [0, 0]
 
 
 def test_modes():

@@ -357,11 +357,18 @@ class GradClipper:
         """Measure, decide, apply. Also returns whether to skip, if it has synced with the host."""
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
         flag = skip_flag(skip, gradients.device)
+        listening = self._on_skip is not None or self._incident_log is not None
+        sync = sync or listening or self._patience is not None
+        if sync and devices.is_capturing(gradients.device):
+            raise RuntimeError(
+                "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
+                "step with fused optimizers that have stepped before, and leave out on_skip, "
+                "incident_log and max_consecutive_skips."
+            )
         self._state.move_to(gradients.device)
         if scaled:
             self._try_rules(limit, gradients.device)
             scaled.unscale_()
-        listening = self._on_skip is not None or self._incident_log is not None
         replicas: Chain | None = None
         if listening or skip is not None:
             reach.warn_if_ranks_are_left_out(gradients)
@@ -373,7 +380,6 @@ class GradClipper:
         own = self._blame.close_step(gradients) if self._blame else None
         if scaled:
             scaled.report(~outcome.finite)
-        sync = sync or listening or self._patience is not None
         streak = self._read_streak(outcome) if sync else None
         if not sync and self._skip_above is not None and devices.is_host(gradients.device):
             self._read_streak(outcome)  # for the rate of spikes, as it is free

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from .._base.warn import warn_once
 from .._model.model import Model
-from .._torch.optimizer_wrappers import layers_of, report_outcome
+from .._torch.optimizer_wrappers import layers_of, members_of, report_outcome, step_of
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
@@ -70,8 +70,27 @@ def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool) -> None:
 
 
 def can_skip_on_device(optimizer: Optimizer) -> bool:
-    # Exact types: a subclass or wrapper may do more in `step` than the fused kernel.
-    return type(optimizer) in (Adam, AdamW) and all(g["fused"] for g in optimizer.param_groups)
+    return all(map(_obeys_found_inf, members_of(optimizer)))
+
+
+def _obeys_found_inf(optimizer: Optimizer) -> bool:
+    # Only torch's own steps: a subclass's or a wrapper's may do more than the fused kernel.
+    step = step_of(type(optimizer))
+    if not any(step is step_of(kind) for kind in (AdamW, Adam, SGD, Adagrad)):
+        return False
+    if isinstance(optimizer, SGD) and _lacks_momentum(optimizer):
+        return False
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
+def _lacks_momentum(optimizer: SGD) -> bool:
+    """Its first step makes buffers without values, and a skip would leave them so for the next."""
+    return any(
+        param.grad is not None and optimizer.state.get(param, {}).get("momentum_buffer") is None
+        for group in optimizer.param_groups
+        if group["momentum"]
+        for param in group["params"]
+    )
 
 
 def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None:
@@ -84,8 +103,11 @@ def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None
         return
     found_inf = skipped.to(torch.float32)
     for optimizer in optimizers:
-        vars(optimizer)["found_inf"] = found_inf
+        members = members_of(optimizer)
+        for member in members:
+            vars(member)["found_inf"] = found_inf
         try:
             optimizer.step()
         finally:
-            del vars(optimizer)["found_inf"]
+            for member in members:
+                vars(member).pop("found_inf", None)

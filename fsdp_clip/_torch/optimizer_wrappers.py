@@ -1,4 +1,4 @@
-"""The wrappers that Accelerate, Lightning and Fabric put around an optimizer.
+"""The wrappers that Accelerate, Lightning, Fabric and torchtitan put around optimizers.
 
 They are recognised by their attributes, so that no framework is imported.
 """
@@ -15,6 +15,24 @@ def layers_of(optimizer: Any) -> list[Any]:
     return [optimizer, *(layers_of(inner) if hasattr(inner, "param_groups") else ())]
 
 
+def step_of(kind: Any) -> Any:
+    """The `step` that a class defines or inherits, without the wrapper that runs torch's hooks."""
+    step = getattr(kind, "step", None)
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[union-attr]
+
+
+def is_container(optimizer: Any) -> bool:
+    """Whether its step is that of torchtitan's container, which only steps each member."""
+    step = step_of(type(optimizer))
+    is_titans = str(getattr(step, "__module__", "")).startswith("torchtitan.")
+    return is_titans and step.__qualname__ == "OptimizersContainer.step"
+
+
+def members_of(optimizer: Any) -> list[Any]:
+    """The optimizers that update the weights when this one steps."""
+    return optimizer.optimizers if is_container(optimizer) else [optimizer]
+
+
 def own_scaler(optimizer: Any) -> Any:
     """The loss scaler that a wrapper's `step` steps and updates, or None."""
     attributes = getattr(optimizer, "__dict__", {})
@@ -26,10 +44,21 @@ def own_scaler(optimizer: Any) -> Any:
 
 
 def report_outcome(optimizer: Any, skipped: bool) -> None:
-    """Do the bookkeeping that a wrapper does itself when its scaler skips a step."""
+    """Do the bookkeeping that a wrapper needs for a step, also for one that is left out."""
     attributes = getattr(optimizer, "__dict__", {})
     if "_is_overflow" in attributes:  # Accelerate holds its scheduler back
         attributes["_is_overflow"] = skipped
     if skipped and "_on_after_step" in attributes:  # Lightning counts the step all the same
         optimizer._on_before_step()
         optimizer._on_after_step()
+    if skipped and is_container(optimizer):
+        _run_hooks_alone(optimizer)
+
+
+def _run_hooks_alone(container: Any) -> None:
+    """Its hooks reset what a model counts in each step, such as the tokens of each expert."""
+    members, container.optimizers = container.optimizers, []
+    try:
+        container.step()
+    finally:
+        container.optimizers = members

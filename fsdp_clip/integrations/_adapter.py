@@ -36,7 +36,7 @@ class HostedClipper:
         self.incident: Incident | None = None  # of the last step, if it was skipped
         self._step: int | None = None
         self._largest: Tensor | float = -math.inf
-        self._last_skip_step = 0
+        self._last_skip_step: Tensor | int = 0
         self._state: Mapping[str, Any] | None = None  # one that has to wait for the real groups
         self._groups_unknown = options.get("clip_by") is not None or isinstance(max_norm, AdaGC)
 
@@ -69,8 +69,14 @@ class HostedClipper:
 
     def build(self, model: Any, changes: Mapping[str, Any]) -> GradClipper:
         """A new clipper, with the options and whatever has been assigned to `clipper`."""
-        options = {**self.assigned_options(), **changes, "on_skip": self._on_skip}
+        on_skip = self._on_skip if self.reports_incidents else None
+        options = {**self.assigned_options(), **changes, "on_skip": on_skip}
         return GradClipper(model, self.clipper.max_norm, **options)
+
+    @property
+    def reports_incidents(self) -> bool:
+        """That costs a host sync a step, which `before_step` has anyway."""
+        return True
 
     def assigned_options(self) -> dict[str, Any]:
         return self.options | {
@@ -79,12 +85,20 @@ class HostedClipper:
         }
 
     def before_step(self, optimizers: Any, scaler: Any, step: int | None) -> ClipResult:
+        self.begin(step)
+        result = self._clipper_of_step().before_step(optimizers, scaler)
+        self.end(result)
+        return result
+
+    def begin(self, step: int | None) -> None:
         """`step` is the framework's number for this step, from 1."""
         self._step, self.incident = step, None
-        self.result = self._clipper_of_step().before_step(optimizers, scaler)
-        finite = self.result.total_norm.nan_to_num(-math.inf, -math.inf)
+
+    def end(self, result: ClipResult) -> None:
+        """Keep what the next log needs of this step. This costs no host sync."""
+        self.result = result
+        finite = result.total_norm.nan_to_num(-math.inf, -math.inf)
         self._largest = finite.clamp(min=self._largest)
-        return self.result
 
     def _clipper_of_step(self) -> GradClipper:
         return self.clipper
@@ -119,7 +133,7 @@ class HostedClipper:
 
     def log_state(self) -> dict[str, Any]:
         """What the next log needs. It is stored apart, as the clipper's keys are fixed."""
-        return {"largest": float(self._largest), "last_skip_step": self._last_skip_step}
+        return {"largest": float(self._largest), "last_skip_step": int(self._last_skip_step)}
 
     def load_log_state(self, state: Mapping[str, Any]) -> None:
         self._largest, self._last_skip_step = state["largest"], state["last_skip_step"]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import re
 
 
-def require(framework: str, oldest: tuple[int, int], too_new: tuple[int, int]) -> None:
-    wanted = "{}>={}.{},<{}.{}".format(framework, *oldest, *too_new)
+def require(
+    package: str, oldest: tuple[int, int], too_new: tuple[int, int], version_at: str | None = None
+) -> None:
+    """`version_at` is "module:name", for a package that does not have a `__version__`."""
+    wanted = "{}>={}.{},<{}.{}".format(package, *oldest, *too_new)
+    version_at = version_at or f"{package}:__version__"
     try:
-        version = importlib.import_module(framework).__version__
+        version = pkgutil.resolve_name(version_at)
     except ModuleNotFoundError as error:
-        if error.name != framework:
+        if not version_at.startswith((f"{error.name}:", f"{error.name}.")):
             raise
         raise ModuleNotFoundError(
-            f'This adapter needs {framework}: pip install "{wanted}"', name=framework
+            f'This adapter needs {package}: pip install "{wanted}"', name=error.name
         ) from error
     if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < too_new:
         raise ImportError(

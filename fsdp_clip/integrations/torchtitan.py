@@ -1,30 +1,148 @@
-"""Clipping for torchtitan."""
+"""The guarded step for torchtitan, and a clipper that only clips."""
 
 from __future__ import annotations
 
+import copy
+import io
+import os
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fsdp_clip import GradClipper
+from fsdp_clip import ClipResult, GradClipper, Rule
 
+from ._adapter import MaxNorm
+from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in
 from ._releases import require
+from ._stored_count import StoredCount
 
 require("torchtitan", (0, 4), (0, 5))
 
 from torchtitan.components.optim import optim  # noqa: E402
 
-__all__ = ["GradientClipper"]
+__all__ = ["GradientClipper", "GuardedOptim"]
+
+
+class GuardedOptim(optim.Optim):
+    """Clips, skips bad steps, logs and checkpoints, through a `GradClipper`.
+
+    Use as `config.optim = GuardedOptim.Config(optimizer=..., max_norm=1.0, track="layers")`.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Options, optim.Optim.Config):
+        """The fields of `Optim.Config`, and the options of `GradClipper`."""
+
+        max_norm: MaxNorm = 1.0
+
+        def __post_init__(self) -> None:
+            UnsyncedClipper(self.max_norm, options_in(self))  # which checks them
+            if type(self.gradient_clipper) is not optim.GradientClipper.Config:
+                raise ValueError(
+                    "GuardedOptim does the clipping, so gradient_clipper would never run. Leave "
+                    "it out, and give norm_type to GuardedOptim.Config."
+                )
+            if self.enable_cuda_graph and (causes := _causes_of_a_sync(self)):
+                raise ValueError(
+                    f"enable_cuda_graph cannot capture the host sync of {' and '.join(causes)}. "
+                    "Turn it off, or use fused optimizers and leave such options out."
+                )
+
+        def to_dict(self) -> dict[str, Any]:
+            """torchtitan would drop the name of a rule, and complain of a path."""
+            shown = copy.copy(self)
+            for name in ("max_norm", "skip_above", "incident_log"):
+                if isinstance(value := getattr(self, name), (Rule, os.PathLike)):
+                    setattr(shown, name, str(value))
+            return optim.Optim.Config.to_dict(shown)
+
+    def __init__(self, config: Config, *, model_parts: list[nn.Module], **others: Any) -> None:
+        super().__init__(config, model_parts=model_parts, **others)
+        self._host = UnsyncedClipper(config.max_norm, options_in(config))
+        self._host.bind_to_world(model_parts, self.parallelism_context.get_optional_mesh("pp"))
+        self._passenger = _Passenger(self.lr_schedulers, self._host)
+        self._result: ClipResult  # each replay of a CUDA graph writes to its tensors
+        modules = (module for part in model_parts for module in part.modules())
+        self._qk_clipped: list[Any] = [m for m in modules if hasattr(m, "max_attention_logits_H")]
+
+    @property
+    def clipper(self) -> GradClipper:
+        return self._host.clipper
+
+    def step(self, loss: Tensor, *, current_step: int) -> Tensor:
+        self._host.begin(current_step)
+        norm = super().step(loss, current_step=current_step)
+        self._host.end(self._result)
+        self._passenger.complete_metrics()
+        return norm
+
+    def _update(self, loss: Tensor) -> Tensor:
+        """This is what `enable_cuda_graph` captures."""
+        # QK clipping scales weights by these after every step, also after one that is skipped.
+        for attention in self._qk_clipped:
+            for logits in attention.max_attention_logits_H:
+                logits.nan_to_num_(0, 0)
+        self._result = self.clipper.step(self.optimizers, skip=~loss.isfinite().all())
+        return self._result.total_norm
+
+
+def _causes_of_a_sync(config: GuardedOptim.Config) -> list[str]:
+    causes = [name for name in REPORTING_OPTIONS if getattr(config, name)]
+    if config.max_consecutive_skips is not None:
+        causes.append("max_consecutive_skips")
+    if not all(getattr(each, "fused", False) for each in config.optimizer.optimizers):
+        causes.append("an optimizer that is not fused")
+    return causes
+
+
+class _Passenger:
+    """Adds the clipper's metrics and state to those of the learning-rate schedulers.
+
+    They are the one part of an `Optim` that torchtitan both logs and saves.
+    """
+
+    def __init__(self, schedulers: Any, host: UnsyncedClipper) -> None:
+        self._host = host
+        self._metrics: dict[str, float] | None = None
+        self._own_metrics, schedulers.get_metrics = schedulers.get_metrics, self._get_metrics
+        self._own_state, schedulers.state_dict = schedulers.state_dict, self._state_dict
+        self._own_load, schedulers.load_state_dict = schedulers.load_state_dict, self._load
+
+    def _get_metrics(self) -> dict[str, float]:
+        """The trainer asks only before a step that it logs, and reads the answer after it."""
+        metrics = self._metrics = self._own_metrics()
+        return metrics
+
+    def complete_metrics(self) -> None:
+        if self._metrics is not None:
+            self._metrics.update(self._host.metrics())
+            self._metrics = None
+
+    def _state_dict(self) -> dict[str, Any]:
+        state, stored = self._own_state(), io.BytesIO()
+        torch.save(self._host.whole_state(), stored)
+        count = StoredCount(state["last_epoch"])
+        count.clipper = stored.getvalue()
+        return {**state, "last_epoch": count}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        count = state["last_epoch"]
+        if isinstance(count, StoredCount):
+            self._host.load_whole_state(torch.load(io.BytesIO(count.clipper), weights_only=True))
+        else:
+            self._host.warn_of_fresh_start()
+        self._own_load({**state, "last_epoch": int(count)})
 
 
 class GradientClipper(optim.GradientClipper):
     """Use as `Optim.Config(gradient_clipper=GradientClipper.Config())`.
 
-    It takes one all-reduce for any parallelism. A non-finite norm is returned with the gradients
-    as they were, and torchtitan decides what follows.
+    It only clips, in one all-reduce for any parallelism. A non-finite norm is returned with the
+    gradients as they were, and torchtitan decides what follows.
     """
 
     @dataclass(kw_only=True, slots=True)

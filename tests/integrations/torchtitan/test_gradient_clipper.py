@@ -15,12 +15,12 @@ from torchtitan.distributed import ParallelismContext
 
 from fsdp_clip.integrations.torchtitan import GradientClipper
 
-from ..support.harness import run_ranks
-from ..support.layouts import shard, split_layers
-from ..support.models import Job, Net, twin_of
-from ..support.oracle import local, near
-from ..support.training import bits, poison
-from ..support.watch import Watch
+from ...support.harness import run_ranks
+from ...support.layouts import shard, split_layers
+from ...support.models import Job, Net, twin_of
+from ...support.oracle import local, near
+from ...support.training import bits, poison
+from ...support.watch import Watch
 
 
 def _train(device, pp, dp, tp):

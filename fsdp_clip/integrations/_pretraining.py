@@ -1,0 +1,96 @@
+"""What the adapters for torchtitan and OLMo-core share: they never wait for the GPU unasked."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch.distributed as dist
+
+from fsdp_clip import ClipResult
+
+from ._adapter import HostedClipper, MaxNorm
+
+REPORTING_OPTIONS = ("blame", "on_skip", "incident_log")
+_logger = logging.getLogger("fsdp_clip")
+
+
+@dataclass(kw_only=True)
+class Options:
+    """The options of `GradClipper`, as the fields of a trainer's configuration.
+
+    Most are `Any`, because OLMo-core converts a field to its type, and knows no rule or function.
+    """
+
+    __slots__ = ()  # torchtitan's configurations have slots, and so refuse a misspelt field
+
+    norm_type: float = 2.0
+    track: Any = None
+    clip_by: Any = None
+    skip_above: Any = None
+    max_consecutive_skips: int | None = None
+    on_skip: Any = None
+    incident_log: Any = None
+    blame: bool = False
+    track_weights: bool = False
+
+
+def options_in(config: Options) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(Options)}
+
+
+class UnsyncedClipper(HostedClipper):
+    """It reports incidents only if an option asks for them. Else each log tells of the skips."""
+
+    def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
+        super().__init__(max_norm, options)
+        if not float(options["norm_type"]) > 0:
+            raise ValueError("norm_type must be above 0, or shards cannot add up their norms.")
+        for name in ("blame", "track_weights"):
+            if isinstance(options[name], str):  # where "false" would count as true
+                raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
+        self._told_step = 0  # the last skipped step that a log has told of
+
+    @property
+    def reports_incidents(self) -> bool:
+        return any(self.options.get(name) for name in REPORTING_OPTIONS)
+
+    def bind_to_world(self, model_parts: Any, stages: Any) -> None:
+        """In these trainers every rank holds a part of the one model."""
+        is_distributed = dist.is_initialized()
+        # In a dry run the world is fake, and only the stages' group may be real.
+        whole = dist.group.WORLD if is_distributed and dist.get_backend() != "fake" else None
+        is_leader = not is_distributed or dist.get_rank() == 0
+        self.bind(model_parts, is_leader, pp_mesh=stages, process_group=whole)
+
+    def end(self, result: ClipResult) -> None:
+        super().end(result)
+        if not self.reports_incidents and self._step:
+            self._last_skip_step = (result.skipped * self._step).clamp(min=self._last_skip_step)
+
+    def metrics(self, is_logged: bool = True) -> dict[str, float]:
+        metrics = super().metrics(is_logged)
+        step = int(metrics["clip/last_skip_step"])
+        if step > self._told_step and self.is_leader and not self.reports_incidents:
+            _logger.warning(
+                "Steps skipped so far: %d. The last was step %d. With blame=True, each gets a "
+                "report of its layer and its rank.",
+                metrics["clip/skips"],
+                step,
+            )
+        self._told_step = step
+        return metrics
+
+    def whole_state(self) -> dict[str, Any]:
+        return {"clipper": self.state_dict(), "log": self.log_state()}
+
+    def load_whole_state(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state["clipper"])
+        self.load_log_state(state["log"])
+        self._told_step = state["log"]["last_skip_step"]
+
+    def warn_of_fresh_start(self) -> None:
+        if self.is_leader:
+            _logger.warning("The checkpoint has no state of the clipper, so that starts afresh.")

@@ -1,0 +1,180 @@
+"""The guarded step for OLMo-core's `Trainer`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fsdp_clip import ClipResult, GradClipper
+
+from ._pretraining import Options, UnsyncedClipper, options_in
+from ._releases import require
+
+require("ai2-olmo-core", (3, 0), (4, 0), version_at="olmo_core.version:VERSION")
+
+from olmo_core.distributed.utils import get_local_tensor  # noqa: E402
+from olmo_core.optim import SkipStepOptimizer  # noqa: E402
+from olmo_core.train import ReduceType, common, train_module  # noqa: E402
+from olmo_core.train.callbacks import Callback  # noqa: E402
+from olmo_core.utils import cuda_sync_debug_mode  # noqa: E402
+
+__all__ = ["GradClipCallback"]
+
+_SKIPPED, _TRUE_LOSS = "optim/step skipped", "clip/true loss"
+_Pipeline = train_module.TransformerPipelineTrainModule
+_MODULES = train_module.TransformerTrainModule, _Pipeline, train_module.BasicTrainModule
+
+
+@dataclass
+class GradClipCallback(Options, Callback):
+    """Clips, skips bad steps, logs and checkpoints, through a `GradClipper`.
+
+    It takes the place of the train module's own clip, whose `max_grad_norm` is the default for
+    `max_norm`. The other fields are the options of `GradClipper`.
+    """
+
+    # Before OLMo-core's own, so that none of them sees a stand-in for a loss.
+    priority: ClassVar[int] = 10
+
+    max_norm: Any = None
+
+    def __post_init__(self) -> None:
+        self._host = self._host_for(1.0)  # which checks the options
+
+    def _host_for(self, default: float | None) -> UnsyncedClipper:
+        max_norm = default if self.max_norm is None else self.max_norm
+        return UnsyncedClipper(math.inf if max_norm is None else max_norm, options_in(self))
+
+    @property
+    def clipper(self) -> GradClipper:
+        """It is built anew, from the fields and the model, when the trainer is built."""
+        return self._host.clipper
+
+    def post_attach(self) -> None:
+        module = self.trainer.train_module
+        if not isinstance(module, _MODULES):
+            raise ValueError(
+                f"{type(module).__name__} keeps its gradients or its step to itself, so "
+                "GradClipCallback cannot guard it. Remove the callback, and use its own clip."
+            )
+        if sum(isinstance(each, GradClipCallback) for each in self.trainer.callbacks.values()) > 1:
+            raise ValueError("Two GradClipCallbacks would both clip. Remove one of them.")
+        self._host = self._host_for(module.max_grad_norm)
+        self._only_measures = self.max_norm is None and module.max_grad_norm is None
+        if isinstance(module, _Pipeline):
+            self._host.bind_to_world(module.model_parts, module.pp_mesh)
+            self._optimizers = module.optimizers
+        else:
+            self._host.bind_to_world(module.model, None)
+            self._optimizers = [module.optim]
+        self._stand_ins = contextlib.ExitStack()
+        self._last_accepted: dict[str, Tensor] = {}
+        self._is_loaded = self._has_stepped = False
+
+    def pre_optim_step(self) -> None:
+        """The module now clips, sets the learning rate, and steps. It is left only the second."""
+        module, (*others, last) = self.trainer.train_module, self._optimizers
+        self._stand_ins.enter_context(_replaced(module, "max_grad_norm", None))
+        for optimizer in others:
+            self._stand_ins.enter_context(_replaced(optimizer, "step", lambda: None))
+        self._stand_ins.enter_context(_replaced(last, "step", self._guarded_step))
+
+    def on_error(self, exc: BaseException) -> None:
+        self._stand_ins.close()
+
+    def _guarded_step(self) -> None:
+        self._stand_ins.close()
+        trainer = self.trainer
+        loss = trainer.get_metric(common.TRAIN_CE_LOSS_METRIC)  # only a last stage may have one
+        skip = False if loss is None else ~loss.isfinite()
+        if loss is not None:
+            trainer.record_metric(_TRUE_LOSS, loss.clone(), ReduceType.mean)
+            loss.nan_to_num_(0, 0, 0)  # or the trainer would end the run when it logs this step
+        self._host.begin(self.step)
+        if isinstance(self._optimizers[0], SkipStepOptimizer):
+            result = self.clipper.clip_(skip=skip)
+            self._step_skipping_optimizers(result)  # the module records their flag
+        else:
+            result = self.clipper.step(self._optimizers, skip=skip)
+            trainer.record_metric(_SKIPPED, result.skipped)
+        trainer.record_metric(common.OPTIM_GRAD_NORM_METRIC, result.total_norm)
+        self._host.end(result)
+        self._has_stepped = True
+
+    def _step_skipping_optimizers(self, result: ClipResult) -> None:
+        """They skip without a host sync, by a factor of 0. Nothing that it meets may be a NaN.
+
+        They also judge each step by the losses and norms before it, and one NaN among those would
+        skip all steps until it is forgotten.
+        """
+        skipped = result.skipped
+        norm = self._unless_skipped("norm", result.total_norm, skipped)
+        for optimizer in self._optimizers:
+            if not self._only_measures:  # as without us, where it then gets no norm
+                optimizer.latest_grad_norm = norm
+            if (loss := optimizer.latest_loss) is not None:
+                loss.copy_(self._unless_skipped("loss", loss, skipped))
+            for group in optimizer.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        get_local_tensor(param.grad).masked_fill_(skipped, 0)
+            factor = functools.partial(_factor, optimizer.get_step_factor, skipped)
+            with _replaced(optimizer, "get_step_factor", factor):
+                optimizer.step()
+
+    def _unless_skipped(self, name: str, value: Tensor, skipped: Tensor) -> Tensor:
+        """`value`, or else that of the last step that was accepted."""
+        self._last_accepted[name] = torch.where(skipped, self._last_accepted.get(name, 0), value)
+        return self._last_accepted[name]
+
+    def post_train_batch(self) -> None:
+        """Our metrics cost a host sync, so they wait for a step after which the trainer has one."""
+        trainer, has_stepped, self._has_stepped = self.trainer, self._has_stepped, False
+        is_due = self.step % trainer.metrics_collect_interval == 0 or self.step == trainer.max_steps
+        if has_stepped and is_due:
+            with cuda_sync_debug_mode(0):
+                metrics = self._host.metrics()
+            for name, value in metrics.items():
+                trainer.record_metric(name, value)
+
+    def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """The trainer has checked the loss by now, so a skipped step gets its own back."""
+        loss = metrics.pop(_TRUE_LOSS, None)
+        if loss is not None and metrics[_SKIPPED]:
+            metrics[common.TRAIN_CE_LOSS_METRIC] = loss
+            metrics.pop(common.TRAIN_PPL_METRIC, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._host.whole_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._host.load_whole_state(state_dict)
+        self._is_loaded = True
+
+    def post_checkpoint_loaded(self, path: Any) -> None:
+        if self.step and not self._is_loaded:  # a run that starts from weights alone is at step 0
+            self._host.warn_of_fresh_start()
+
+
+@torch.compiler.disable  # as OLMo-core's own is, for optimizers that are compiled
+def _factor(own: Callable[[], Tensor], skipped: Tensor) -> Tensor:
+    return own() * ~skipped
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)

@@ -13,7 +13,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from .._base.warn import warn_once
 from .._model.model import Model
-from .._torch.optimizer_wrappers import layers_of, members_of, report_outcome, step_of
+from .._torch.optimizer_wrappers import is_container, layers_of, members_of, report_outcome, step_of
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
@@ -103,11 +103,20 @@ def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None
         return
     found_inf = skipped.to(torch.float32)
     for optimizer in optimizers:
-        members = members_of(optimizer)
-        for member in members:
-            vars(member)["found_inf"] = found_inf
         try:
-            optimizer.step()
+            if is_container(optimizer):
+                with optimizer.register_step_pre_hook(functools.partial(_flag_members, found_inf)):
+                    optimizer.step()
+            else:
+                vars(optimizer)["found_inf"] = found_inf
+                optimizer.step()
         finally:
-            for member in members:
+            for member in members_of(optimizer):
                 vars(member).pop("found_inf", None)
+
+
+def _flag_members(found_inf: Tensor, container: Optimizer, *_: object) -> None:
+    """This runs after the container's own hooks, which may have set a flag of theirs."""
+    for member in members_of(container):
+        theirs = vars(member).get("found_inf")
+        vars(member)["found_inf"] = found_inf if theirs is None else theirs.maximum(found_inf)

@@ -1,5 +1,6 @@
 """torchtitan's container of optimizers, and the hooks that its models put on it."""
 
+import itertools
 import math
 
 import pytest
@@ -60,6 +61,26 @@ def test_a_skip_moves_no_member_and_still_runs_the_hooks(fused, syncs):
 
 def test_a_container_with_a_step_of_its_own_is_not_called_on_a_skip():
     assert run_ranks(2, _steps, OwnStep, True, 1) == [[0, 2]] * 2
+
+
+def _beside_another_flag(device):
+    """torchtitan's paged stash skips steps of its own in this way."""
+    pose_as_accelerator()
+    job, members = build("fsdp2", device), [AdamW.Config(pattern=".*")]
+    container = OptimizersContainer.Config(optimizers=members).build(model_parts=[job.model])
+    (member,), theirs = container, torch.zeros(())
+    container.register_step_pre_hook(lambda *_: setattr(member, "found_inf", theirs))
+    container.register_step_post_hook(lambda *_: delattr(member, "found_inf"))
+    clipper = GradClipper(job.model, 1.0)
+    for they_skip, we_skip in itertools.product((False, True), repeat=2):
+        theirs.fill_(they_skip)
+        before = bits(job.backward().model)
+        clipper.step(container, skip=we_skip)
+        assert (bits(job.model) == before) == (they_skip or we_skip)
+
+
+def test_a_hook_that_sets_found_inf_undoes_no_skip():
+    run_ranks(2, _beside_another_flag)
 
 
 def _qk_clipped(_):

@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 pytest.importorskip("torchtitan")
 pytest.importorskip("torch", minversion="2.14", reason="torchtitan's Trainer needs torch 2.14")
@@ -53,7 +54,7 @@ def _sound(_, layout, folder):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_sound_run_ends_with_torchtitans_own_weights(layout, tmp_path):
-    run_ranks(LAYOUTS[layout][0], _sound, layout, tmp_path, deadline=240)
+    run_ranks(LAYOUTS[layout][0], _sound, layout, tmp_path)
 
 
 def _faulty(_, layout, fused, folder):
@@ -81,7 +82,7 @@ def _faulty(_, layout, fused, folder):
     ("layout", "fused"), [*((layout, True) for layout in LAYOUTS), ("fsdp", False)]
 )
 def test_a_fault_costs_one_step_and_names_its_rank(layout, fused, tmp_path):
-    run_ranks(LAYOUTS[layout][0], _faulty, layout, fused, tmp_path, deadline=240)
+    run_ranks(LAYOUTS[layout][0], _faulty, layout, fused, tmp_path)
 
 
 def _costs(device, folder, fused, options, syncs):
@@ -116,7 +117,7 @@ def _costs(device, folder, fused, options, syncs):
     ("fused", "options", "syncs"), [(True, {}, 0), (False, {}, 1), (True, {"blame": True}, 1)]
 )
 def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(fused, options, syncs, tmp_path):
-    run_ranks(4, _costs, tmp_path, fused, options, syncs, deadline=240)
+    run_ranks(4, _costs, tmp_path, fused, options, syncs)
 
 
 def _graphed(device, folder):
@@ -147,7 +148,7 @@ def _graphed(device, folder):
 
 
 def test_skips_and_logs_under_its_cuda_graph(tmp_path):
-    run_ranks(2, _graphed, tmp_path, deadline=240)
+    run_ranks(2, _graphed, tmp_path)
 
 
 def _bad_loss(_, folder):
@@ -166,7 +167,7 @@ def _bad_loss(_, folder):
 
 
 def test_a_loss_that_is_not_finite_on_one_rank_skips_on_all(tmp_path):
-    run_ranks(4, _bad_loss, tmp_path, deadline=240)
+    run_ranks(4, _bad_loss, tmp_path)
 
 
 MANAGERS = {
@@ -201,10 +202,10 @@ def _resumed(_, folder, layout, manager):
 
 
 @pytest.mark.parametrize(
-    ("layout", "manager"), [("fsdp", "dcp"), ("fsdp", "async"), ("pipeline", "dcp")]
+    ("layout", "manager"), [*(("fsdp", each) for each in MANAGERS), ("pipeline", "dcp")]
 )
 def test_a_resumed_run_goes_on_with_the_same_state(layout, manager, tmp_path):
-    run_ranks(LAYOUTS[layout][0], _resumed, tmp_path, layout, manager, deadline=240)
+    run_ranks(LAYOUTS[layout][0], _resumed, tmp_path, layout, manager)
 
 
 def _added_and_removed(_, folder):
@@ -219,4 +220,14 @@ def _added_and_removed(_, folder):
 
 
 def test_checkpoints_load_with_and_without_the_adapter(tmp_path):
-    run_ranks(2, _added_and_removed, tmp_path, deadline=240)
+    run_ranks(2, _added_and_removed, tmp_path)
+
+
+def _dry_run(_, folder):
+    dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
+    run = Run(config_for(folder, "hsdp", {"track": "layers"}, steps=2)).train()
+    assert list(run.logs) == [1, 2] and "grad_norm/layers.1" in run.logs[2]
+
+
+def test_a_dry_run_of_a_larger_job(tmp_path):
+    run_ranks(1, _dry_run, tmp_path, backend=None)

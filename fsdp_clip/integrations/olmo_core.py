@@ -28,6 +28,7 @@ from olmo_core.utils import cuda_sync_debug_mode  # noqa: E402
 __all__ = ["GradClipCallback"]
 
 _SKIPPED, _TRUE_LOSS = "optim/step skipped", "clip/true loss"
+_ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"
 _Pipeline = train_module.TransformerPipelineTrainModule
 _MODULES = train_module.TransformerTrainModule, _Pipeline, train_module.BasicTrainModule
 
@@ -46,11 +47,12 @@ class GradClipCallback(Options, Callback):
     max_norm: Any = None
 
     def __post_init__(self) -> None:
-        self._host = self._host_for(1.0)  # which checks the options
+        self._build_host(1.0)  # which checks the options
 
-    def _host_for(self, default: float | None) -> UnsyncedClipper:
+    def _build_host(self, default: float | None) -> None:
         max_norm = default if self.max_norm is None else self.max_norm
-        return UnsyncedClipper(math.inf if max_norm is None else max_norm, options_in(self))
+        self._host = UnsyncedClipper(math.inf if max_norm is None else max_norm, options_in(self))
+        self._built_with = {name: getattr(self.clipper, name) for name in _ASSIGNABLE}
 
     @property
     def clipper(self) -> GradClipper:
@@ -66,8 +68,12 @@ class GradClipCallback(Options, Callback):
             )
         if sum(isinstance(each, GradClipCallback) for each in self.trainer.callbacks.values()) > 1:
             raise ValueError("Two GradClipCallbacks would both clip. Remove one of them.")
-        self._host = self._host_for(module.max_grad_norm)
-        self._only_measures = self.max_norm is None and module.max_grad_norm is None
+        # The fields may have changed since, and so may the clipper.
+        early, built_with = self.clipper, self._built_with
+        self._build_host(module.max_grad_norm)
+        for name in _ASSIGNABLE:
+            if (value := getattr(early, name)) is not built_with[name]:
+                setattr(self.clipper, name, value)
         if isinstance(module, _Pipeline):
             self._host.bind_to_world(module.model_parts, module.pp_mesh)
             self._optimizers = module.optimizers
@@ -76,11 +82,13 @@ class GradClipCallback(Options, Callback):
             self._optimizers = [module.optim]
         self._stand_ins = contextlib.ExitStack()
         self._last_accepted: dict[str, Tensor] = {}
-        self._is_loaded = self._has_stepped = False
+        self._is_loaded = False
+        self._due_step = self._done_step = 0
 
     def pre_optim_step(self) -> None:
         """The module now clips, sets the learning rate, and steps. It is left only the second."""
         module, (*others, last) = self.trainer.train_module, self._optimizers
+        self._due_step = self.step
         self._stand_ins.enter_context(_replaced(module, "max_grad_norm", None))
         for optimizer in others:
             self._stand_ins.enter_context(_replaced(optimizer, "step", lambda: None))
@@ -106,7 +114,7 @@ class GradClipCallback(Options, Callback):
             trainer.record_metric(_SKIPPED, result.skipped)
         trainer.record_metric(common.OPTIM_GRAD_NORM_METRIC, result.total_norm)
         self._host.end(result)
-        self._has_stepped = True
+        self._done_step = self.step
 
     def _step_skipping_optimizers(self, result: ClipResult) -> None:
         """They skip without a host sync, by a factor of 0. Nothing that it meets may be a NaN.
@@ -115,9 +123,10 @@ class GradClipCallback(Options, Callback):
         skip all steps until it is forgotten.
         """
         skipped = result.skipped
+        has_limit = self.max_norm is not None or self.trainer.train_module.max_grad_norm is not None
         norm = self._unless_skipped("norm", result.total_norm, skipped)
         for optimizer in self._optimizers:
-            if not self._only_measures:  # as without us, where it then gets no norm
+            if has_limit:  # without one, the module gives it no norm either
                 optimizer.latest_grad_norm = norm
             if (loss := optimizer.latest_loss) is not None:
                 loss.copy_(self._unless_skipped("loss", loss, skipped))
@@ -136,9 +145,14 @@ class GradClipCallback(Options, Callback):
 
     def post_train_batch(self) -> None:
         """Our metrics cost a host sync, so they wait for a step after which the trainer has one."""
-        trainer, has_stepped, self._has_stepped = self.trainer, self._has_stepped, False
+        trainer = self.trainer
+        if self._done_step != self._due_step:
+            raise RuntimeError(
+                f"{type(trainer.train_module).__name__}.optim_step did not call its optimizer's "
+                "step, so GradClipCallback could not clip. Call it there, or remove the callback."
+            )
         is_due = self.step % trainer.metrics_collect_interval == 0 or self.step == trainer.max_steps
-        if has_stepped and is_due:
+        if is_due and self._done_step == self.step:  # `steps_to_skip` leaves some out
             with cuda_sync_debug_mode(0):
                 metrics = self._host.metrics()
             for name, value in metrics.items():
@@ -147,9 +161,11 @@ class GradClipCallback(Options, Callback):
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """The trainer has checked the loss by now, so a skipped step gets its own back."""
         loss = metrics.pop(_TRUE_LOSS, None)
-        if loss is not None and metrics[_SKIPPED]:
+        if loss is not None and metrics.get(_SKIPPED):
             metrics[common.TRAIN_CE_LOSS_METRIC] = loss
             metrics.pop(common.TRAIN_PPL_METRIC, None)
+            if loss < 10:  # the trainer's own bound
+                metrics[common.TRAIN_PPL_METRIC] = math.exp(loss)
 
     def state_dict(self) -> dict[str, Any]:
         return self._host.whole_state()

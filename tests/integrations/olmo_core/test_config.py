@@ -19,7 +19,7 @@ from fsdp_clip.integrations.olmo_core import GradClipCallback
 from ...support.harness import run_ranks
 from ...support.oracle import error_of, near
 from ..faults import BAD_OPTIONS
-from .trainer import LENGTH, VOCABULARY, Run, module_config, tiny_module, trainer_config
+from .trainer import LENGTH, MAX_NORM, VOCABULARY, Run, module_config, tiny_module, trainer_config
 
 
 @pytest.mark.parametrize("max_norm", [None, 2.0, ZClip(), AutoClip(), AdaGC(ratio=1.1)])
@@ -85,9 +85,25 @@ def test_the_basic_train_module(tmp_path):
     run_ranks(1, _basic, tmp_path, backend=None)
 
 
+def _changed_early(device, folder):
+    clip = GradClipCallback(skip_above=5.0)
+    clip.track, clip.clipper.max_norm = "layers", 0.25
+    run = Run(tiny_module(module_config(None), device), trainer_config(folder, steps=1), clip)
+    row = run.train().logs[1]
+    assert (row["clip/threshold"], clip.clipper.skip_above) == (0.25, 5)
+    assert row["grad_norm/blocks.0"] > 0
+
+
+def test_what_is_assigned_before_the_trainer_is_built_counts(tmp_path):
+    run_ranks(1, _changed_early, tmp_path, backend=None)
+
+
 def _refused(device, folder):
     module = tiny_module(module_config(None), device)
     trainer = Run(module, trainer_config(folder), GradClipCallback()).trainer
+    module.optim_step = lambda: None
+    assert "could not clip" in error_of(RuntimeError, trainer.fit)
+    assert module.max_grad_norm == MAX_NORM and "step" not in vars(module.optim)
     assert "both clip" in error_of(ValueError, trainer.add_callback, "again", GradClipCallback())
     trainer.train_module = object.__new__(OLMoDDPTrainModule)  # only a GPU can build one
     assert "its own clip" in error_of(ValueError, trainer.add_callback, "third", GradClipCallback())

@@ -67,7 +67,7 @@ def _sound(device, folder, layout, kind):
     assert ours.logged(SKIPPED) == dict.fromkeys(range(1, 7), 0)
 
     last, layers = ours.logs[6], ["embeddings", "blocks.0", "blocks.1"]
-    layers += ["lm_head.norm", "lm_head.w_out"]
+    layers += ["lm_head.norm", "lm_head.w_out", *["blocks.2", "blocks.3"] * (layout == "pipeline")]
     assert math.hypot(*(last[f"grad_norm/{name}"] for name in layers)) == near(last[NORM])
     assert last["clip/scale"] == near(MAX_NORM / last[NORM]) and last["weight_norm/blocks.1"] > 0
     assert set(ours.logs[3]) - set(theirs.logs[3]) <= {SKIPPED}
@@ -76,7 +76,7 @@ def _sound(device, folder, layout, kind):
 @pytest.mark.parametrize("kind", ["adamw", "skipping"])
 @pytest.mark.parametrize("layout", WORLDS)
 def test_a_sound_run_ends_with_olmos_own_weights(layout, kind, tmp_path):
-    run_ranks(WORLDS[layout], _sound, tmp_path, layout, kind, deadline=240)
+    run_ranks(WORLDS[layout], _sound, tmp_path, layout, kind)
 
 
 def _faulty(device, folder, layout, kind):
@@ -100,6 +100,7 @@ def _faulty(device, folder, layout, kind):
     assert ours.logs[5]["grad_norm_max"] == ours.logs[4][NORM] > 100
     assert math.isnan(ours.logs[2][NORM]) and math.isnan(ours.logs[2][LOSS])
     assert "train/PPL" not in ours.logs[2]
+    assert ours.logs[4]["train/PPL"] == near(math.exp(ours.logs[4][LOSS]))
     assert 4 < ours.logs[4][LOSS] < 6 and ours.logs[4][LOSS] != near(ours.logs[3][LOSS])
 
 
@@ -111,7 +112,7 @@ def _faulty(device, folder, layout, kind):
     ],
 )
 def test_a_fault_costs_one_step_and_names_its_rank(layout, kind, tmp_path):
-    run_ranks(WORLDS[layout], _faulty, tmp_path, layout, kind, deadline=240)
+    run_ranks(WORLDS[layout], _faulty, tmp_path, layout, kind)
 
 
 def _beside_their_filter(device, folder):
@@ -135,7 +136,7 @@ def _beside_their_filter(device, folder):
 
 
 def test_a_skipping_optimizer_still_skips_spikes_and_sees_no_nan(tmp_path):
-    run_ranks(2, _beside_their_filter, tmp_path, deadline=240)
+    run_ranks(2, _beside_their_filter, tmp_path)
 
 
 def _costs(device, folder, kind, options, syncs):
@@ -168,7 +169,7 @@ def _costs(device, folder, kind, options, syncs):
     [("fused", {}, 0), ("skipping", {}, 0), ("adamw", {}, 1), ("skipping", {"blame": True}, 1)],
 )
 def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(kind, options, syncs, tmp_path):
-    run_ranks(4, _costs, tmp_path, kind, options, syncs, deadline=240)
+    run_ranks(4, _costs, tmp_path, kind, options, syncs)
 
 
 def _adaptive():
@@ -189,7 +190,7 @@ def _resumed(device, folder):
 
 
 def test_a_resumed_run_goes_on_with_the_same_state(tmp_path):
-    run_ranks(2, _resumed, tmp_path, deadline=240)
+    run_ranks(2, _resumed, tmp_path)
 
 
 def _added_and_removed(device, folder):
@@ -204,4 +205,4 @@ def _added_and_removed(device, folder):
 
 
 def test_checkpoints_load_with_and_without_the_callback(tmp_path):
-    run_ranks(2, _added_and_removed, tmp_path, deadline=240)
+    run_ranks(2, _added_and_removed, tmp_path)

@@ -19,9 +19,10 @@ from olmo_core.utils import seed_all
 
 from ...support.oracle import local
 from ..faults import plant
+from . import pipeline
 
 LENGTH, VOCABULARY, MAX_NORM = 16, 128, 0.1
-WORLDS = {"fsdp": 2, "ddp": 2, "hsdp": 4, "tp": 4}
+WORLDS = {"fsdp": 2, "ddp": 2, "hsdp": 4, "tp": 4, "pipeline": 4}
 ADAMW = {"lr": 0.01, "eps": 1e-3}
 
 
@@ -69,16 +70,21 @@ def module_config(layout, optim=None, max_grad_norm=MAX_NORM):
         scheduler=LinearWithWarmup(warmup=2, t_max=100),
         dp_config=data_parallel if dist.is_initialized() else None,
         tp_config=TransformerTensorParallelConfig(degree=2) if layout == "tp" else None,
+        pp_config=pipeline.two_parts_a_rank() if layout == "pipeline" else None,
     )
 
 
 def tiny_module(config, device):
     seed_all(0)
     parallel._WORLD_MESH = None  # it expects one run in a process
+    depth = 4 if config.pp_config else 2
     model = TransformerConfig.llama_like(
-        d_model=32, vocab_size=VOCABULARY, n_layers=2, n_heads=2, hidden_size_multiple_of=16
+        d_model=32, vocab_size=VOCABULARY, n_layers=depth, n_heads=2, hidden_size_multiple_of=16
     )
-    return config.build(model.build(init_device="meta"), device=device)
+    module = config.build(model.build(init_device="meta"), device=device)
+    if config.pp_config:
+        pipeline.make_runnable(module)
+    return module
 
 
 def loader_for(module, folder):
@@ -114,8 +120,9 @@ class Run:
         self.parts = getattr(module, "model_parts", None) or [module.model]
         self.is_culprit = loader.dp_rank == loader.dp_world_size - 1
         for part in self.parts:
-            if faults and self.is_culprit and "1" in part.blocks:
-                plant(part.blocks["1"], lambda: faults.get(self.trainer.global_step))
+            if faults and self.is_culprit and part.lm_head is not None:
+                *_, last = part.blocks.values()
+                plant(last, lambda: faults.get(self.trainer.global_step))
 
     def train(self):
         self.trainer.fit()

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import math
+import os
 import re
 
 import pytest
@@ -198,10 +199,29 @@ def lightning(device, folder):
 
 
 @contextlib.contextmanager
-def torchtitan(device, _):
-    names = {}
+def torchtitan(device, folder):
+    from .integrations.torchtitan.trainer import Run, config_for
+
+    names = {"config": config_for(folder, steps=1)}
     yield names
-    assert isinstance(names["config"].gradient_clipper.build(), names["GradientClipper"])
+    ours, theirs = Run(names["config"]).train(), Run(config_for(folder, steps=1)).train()
+    # Its own float32 norm is 3e-5 off the true one.
+    assert ours.logged("grad_norm") == near(theirs.logged("grad_norm"), 1e-4)
+    if "GuardedOptim" in names:
+        assert ours.logs[1]["grad_norm/layers.1"] > 0
+    else:
+        assert isinstance(ours.optim.gradient_clipper, names["GradientClipper"])
+
+
+@contextlib.contextmanager
+def olmo_core(device, folder):
+    from .integrations.olmo_core import trainer
+
+    os.environ["OLMO_SHARED_FS"] = "1"
+    names = {"trainer_config": trainer.trainer_config(folder, steps=1)}
+    yield names
+    module = trainer.tiny_module(trainer.module_config("fsdp"), device)
+    assert trainer.Run(module, names["trainer_config"]).train().logs[1]["grad_norm/blocks.1"] > 0
 
 
 def _own_batches(size):
@@ -270,9 +290,11 @@ def test_block(setting, code, tmp_path):
         assert len(lines) == 40 and len(set(lines)) == 20  # both ranks print the same norms
         assert max(map(float, lines)) > 2 * min(map(float, lines)) > 2
         return
-    if setting in ("transformers", "lightning", "torchtitan", "accelerate", "fabric"):
+    if setting in ("transformers", "lightning", "torchtitan", "olmo_core", "accelerate", "fabric"):
         pytest.importorskip(setting.replace("fabric", "lightning"))
-    if torch.__version__ < {"compiled": "2.13", "muon": "2.9"}.get(setting, "2"):
+    if torch.__version__ < {"compiled": "2.13", "muon": "2.9", "torchtitan": "2.14"}.get(
+        setting, "2"
+    ):
         pytest.skip("this torch is too old")
     for versions in [(1,), (2,)] if setting in ("accelerate", "fabric") else [()]:
         run_ranks(

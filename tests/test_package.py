@@ -26,7 +26,7 @@ def test_importing_pulls_in_no_framework():
 import sys, torch
 {_USE}
 import fsdp_clip.integrations
-print(*{{"transformers", "accelerate", "lightning", "torchtitan", "matplotlib"}} & set(sys.modules), "done")
+print(*{{"transformers", "accelerate", "lightning", "torchtitan", "olmo_core", "matplotlib"}} & set(sys.modules), "done")
 """
     assert run_command(sys.executable, "-c", script).splitlines()[-1] == "done"
 

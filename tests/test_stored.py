@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import pickletools
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -215,3 +216,14 @@ def test_a_class_or_function_that_was_pickled_by_its_name():
         *("_diagnose.explain", "_diagnose.incidents", "_diagnose.validate", "_rules.rule"),
         *("_rules.adagc", "_rules.autoclip", "_rules.sigmas", "_rules.zclip"),
     }
+
+
+def test_the_classes_that_trainers_store_by_their_own_files():
+    """torchtitan's checkpoints name the first, and OLMo-core's configurations the others."""
+    count = pkgutil.resolve_name("fsdp_clip.integrations._stored_count:StoredCount")(7)
+    count.clipper = b"state"
+    loaded = pickle.loads(pickle.dumps(count))
+    assert (loaded + 1, loaded.clipper) == (8, b"state")
+    for name in ("AdaGC", "AutoClip", "Sigmas", "ZClip"):
+        stored_as = f"fsdp_clip._rules.{name.lower()}:{name}"
+        assert pkgutil.resolve_name(stored_as) is getattr(fsdp_clip, name)

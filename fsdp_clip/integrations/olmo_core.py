@@ -86,7 +86,10 @@ class GradClipCallback(Options, Callback):
         self._due_step = self._done_step = 0
 
     def pre_optim_step(self) -> None:
-        """The module now clips, sets the learning rate, and steps. It is left only the second."""
+        """Next the module would clip, set the learning rates, and step each optimizer.
+
+        So its clip is switched off, and its last step runs the guarded one for all optimizers.
+        """
         module, (*others, last) = self.trainer.train_module, self._optimizers
         self._due_step = self.step
         self._stand_ins.enter_context(_replaced(module, "max_grad_norm", None))
@@ -117,7 +120,7 @@ class GradClipCallback(Options, Callback):
         self._done_step = self.step
 
     def _step_skipping_optimizers(self, result: ClipResult) -> None:
-        """They skip without a host sync, by a factor of 0. Nothing that it meets may be a NaN.
+        """They skip without a host sync, by multiplying their update by 0, which a NaN survives.
 
         They also judge each step by the losses and norms before it, and one NaN among those would
         skip all steps until it is forgotten.

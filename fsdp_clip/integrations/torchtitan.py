@@ -64,7 +64,7 @@ class GuardedOptim(optim.Optim):
         super().__init__(config, model_parts=model_parts, **others)
         self._host = UnsyncedClipper(config.max_norm, options_in(config))
         self._host.bind_to_world(model_parts, self.parallelism_context.get_optional_mesh("pp"))
-        self._passenger = _Passenger(self.lr_schedulers, self._host)
+        self._extras = _SchedulerExtras(self.lr_schedulers, self._host)
         self._result: ClipResult  # each replay of a CUDA graph writes to its tensors
         modules = (module for part in model_parts for module in part.modules())
         self._qk_clipped: list[Any] = [m for m in modules if hasattr(m, "max_attention_logits_H")]
@@ -77,7 +77,7 @@ class GuardedOptim(optim.Optim):
         self._host.begin(current_step)
         norm = super().step(loss, current_step=current_step)
         self._host.end(self._result)
-        self._passenger.complete_metrics()
+        self._extras.complete_metrics()
         return norm
 
     def _update(self, loss: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _causes_of_a_sync(config: GuardedOptim.Config) -> list[str]:
     return causes
 
 
-class _Passenger:
+class _SchedulerExtras:
     """Adds the clipper's metrics and state to those of the learning-rate schedulers.
 
     They are the one part of an `Optim` that torchtitan both logs and saves.

@@ -1,8 +1,13 @@
+import dataclasses
+import inspect
 import sys
 import types
 
 import pytest
 from expecttest import assert_expected_inline
+
+from fsdp_clip import GradClipper
+from fsdp_clip.integrations._pretraining import Options
 
 from ..support.oracle import error_of
 
@@ -24,3 +29,24 @@ def test_a_missing_framework_is_named(monkeypatch):
         error_of(ImportError, __import__, "fsdp_clip.integrations.lightning"),
         """This adapter needs lightning: pip install "lightning>=2.6,<3.0\"""",
     )
+
+
+def test_olmo_cores_release_is_checked_too(monkeypatch):
+    monkeypatch.delitem(sys.modules, "fsdp_clip.integrations.olmo_core", raising=False)
+    monkeypatch.setitem(sys.modules, "olmo_core", types.ModuleType("olmo_core"))
+    monkeypatch.setitem(sys.modules, "olmo_core.version", types.SimpleNamespace(VERSION="2.4.0"))
+    message = error_of(ImportError, __import__, "fsdp_clip.integrations.olmo_core")
+    assert "supports ai2-olmo-core>=3.0,<4.0, but 2.4.0 is installed" in message
+
+    monkeypatch.delitem(sys.modules, "olmo_core.version")
+    monkeypatch.setitem(sys.modules, "olmo_core", None)
+    message = error_of(ImportError, __import__, "fsdp_clip.integrations.olmo_core")
+    assert 'pip install "ai2-olmo-core>=3.0,<4.0"' in message
+
+
+def test_the_trainers_configurations_have_every_option_of_the_clipper():
+    options = dict(inspect.signature(GradClipper).parameters)
+    for name in ("parameters", "max_norm", "pp_mesh", "process_group"):  # the adapters' own part
+        del options[name]
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    assert defaults == {name: each.default for name, each in options.items()}

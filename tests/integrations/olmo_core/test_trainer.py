@@ -26,6 +26,7 @@ from .trainer import ADAMW, MAX_NORM, WORLDS, Run, module_config, tiny_module, t
 
 NORM, LOSS, SKIPPED = "optim/total grad norm", "train/CE loss", "optim/step skipped"
 FAULTS = {2: "forward", 4: "spike", 5: "backward"}
+FAULTS_OF_NAN = {3: "forward", 5: "backward"}
 OPTIMIZERS = {
     "adamw": AdamWConfig(**ADAMW),
     "fused": AdamWConfig(**ADAMW, fused=True),
@@ -137,6 +138,27 @@ def _beside_their_filter(device, folder):
 
 def test_a_skipping_optimizer_still_skips_spikes_and_sees_no_nan(tmp_path):
     run_ranks(2, _beside_their_filter, tmp_path)
+
+
+def _compiled(device, folder, kind="skipping"):
+    """As `compile=True` does it, but counting the graphs."""
+    pose_as_accelerator()
+    run, counter = make(device, folder, "fsdp", kind, GradClipCallback(), FAULTS_OF_NAN), []
+
+    def backend(graph, _):
+        counter.append(run.trainer.global_step)
+        return graph
+
+    for group in run.module.optim.param_groups:
+        group["lr"] = torch.tensor(group["lr"])
+    run.module.optim.step = compiled = torch.compile(run.module.optim.step, backend=backend)
+    run.train()
+    assert counter and max(counter) <= 2 and run.module.optim.step is compiled
+    assert_same_weights(run, make(device, folder, "fsdp", kind, **left_out(FAULTS_OF_NAN)).train())
+
+
+def test_a_compiled_optimizer_skips_and_is_not_compiled_again(tmp_path):
+    run_ranks(2, _compiled, tmp_path)
 
 
 def _costs(device, folder, kind, options, syncs):

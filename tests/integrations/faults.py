@@ -1,5 +1,6 @@
 """Faults for whole trainers, and what the `fsdp_clip` logger says of them."""
 
+import json
 import logging
 import math
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from fsdp_clip import Sigmas
 
 SPIKE = 1e4
+FAULTS = {2: "forward", 4: "spike", 5: "backward"}
 
 
 def plant(layer, fault_now):
@@ -24,10 +26,16 @@ def plant(layer, fault_now):
     layer.register_forward_hook(spoil)
 
 
-def ranks_where(condition):
-    found = [None] * dist.get_world_size()
-    dist.all_gather_object(found, condition)
-    return [rank for rank, holds in enumerate(found) if holds]
+def assert_reported(is_culprit, incidents, warnings, log):
+    """Each of `FAULTS` has reached `on_skip`, the logger and the log, with the culprits' ranks."""
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, is_culprit)
+    culprits = [rank for rank, is_one in enumerate(by_rank) if is_one]
+    reasons = {each.step: each.reason for each in incidents}
+    assert reasons == {2: "nonfinite", 4: "spike", 5: "nonfinite"}
+    assert [each.explanation.suspect_ranks for each in incidents] == [culprits] * len(FAULTS)
+    assert warnings == ([str(each) for each in incidents] if dist.get_rank() == 0 else [])
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(FAULTS)
 
 
 def listen(logger="fsdp_clip"):

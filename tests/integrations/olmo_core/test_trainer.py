@@ -1,6 +1,5 @@
 """GradClipCallback in OLMo-core's whole Trainer, beside that Trainer without it."""
 
-import json
 import math
 
 import pytest
@@ -21,11 +20,10 @@ from ...support.oracle import near
 from ...support.simulation import pose_as_accelerator
 from ...support.training import bits
 from ...support.watch import Watch
-from ..faults import listen, ranks_where
+from ..faults import FAULTS, assert_reported, listen
 from .trainer import ADAMW, MAX_NORM, WORLDS, Run, module_config, tiny_module, trainer_config
 
 NORM, LOSS, SKIPPED = "optim/total grad norm", "train/CE loss", "optim/step skipped"
-FAULTS = {2: "forward", 4: "spike", 5: "backward"}
 FAULTS_OF_NAN = {3: "forward", 5: "backward"}
 OPTIMIZERS = {
     "adamw": AdamWConfig(**ADAMW),
@@ -87,15 +85,7 @@ def _faulty(device, folder, layout, kind):
     theirs = make(device, folder, layout, kind, steps=8, **left_out(FAULTS)).train()
     assert_same_weights(ours, theirs)
 
-    culprits = ranks_where(ours.is_culprit)
-    reports = [(each.step, each.reason, each.explanation.suspect_ranks) for each in incidents]
-    assert reports == [
-        (2, "nonfinite", culprits),
-        (4, "spike", culprits),
-        (5, "nonfinite", culprits),
-    ]
-    assert said == ([str(each) for each in incidents] if dist.get_rank() == 0 else [])
-    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == [2, 4, 5]
+    assert_reported(ours.is_culprit, incidents, said, log)
     assert ours.logged(SKIPPED) == {step: step in FAULTS for step in range(1, 9)}
     assert ours.logged("clip/skips") == {5: 3, 8: 3}
     assert ours.logs[5]["grad_norm_max"] == ours.logs[4][NORM] > 100

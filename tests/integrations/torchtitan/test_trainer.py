@@ -1,7 +1,6 @@
 """GuardedOptim in torchtitan's whole Trainer, beside that Trainer without it."""
 
 import functools
-import json
 import math
 
 import pytest
@@ -25,9 +24,7 @@ from ...support.harness import run_ranks
 from ...support.oracle import near
 from ...support.simulation import pose_as_accelerator
 from ...support.watch import Watch
-from ..faults import listen, ranks_where
-
-FAULTS = {2: "forward", 4: "spike", 5: "backward"}
+from ..faults import FAULTS, assert_reported, listen
 
 
 def assert_same_weights(ours, theirs):
@@ -64,15 +61,7 @@ def _faulty(_, layout, fused, folder):
     theirs = Run(config_for(folder, layout, fused=fused)).leaving_out(FAULTS).train()
     assert_same_weights(ours, theirs)
 
-    culprits = ranks_where(ours.is_culprit)
-    reports = [(each.step, each.reason, each.explanation.suspect_ranks) for each in incidents]
-    assert reports == [
-        (2, "nonfinite", culprits),
-        (4, "spike", culprits),
-        (5, "nonfinite", culprits),
-    ]
-    assert said == ([str(each) for each in incidents] if dist.get_rank() == 0 else [])
-    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == [2, 4, 5]
+    assert_reported(ours.is_culprit, incidents, said, log)
     assert ours.logged("clip/skips") == [0, 1, 1, 2, 3, 3]
     assert ours.logged("clip/last_skip_step") == [0, 2, 2, 4, 5, 5]
     assert math.isnan(ours.logs[2]["grad_norm"]) and ours.logs[4]["grad_norm"] > 100

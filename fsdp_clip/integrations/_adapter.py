@@ -20,6 +20,7 @@ from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
 MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor]
 
 STATE_FILE = "fsdp_clip.pt"
+ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"  # on a GradClipper, between steps
 _logger = logging.getLogger("fsdp_clip")
 
 

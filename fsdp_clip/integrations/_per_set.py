@@ -10,7 +10,7 @@ import torch
 
 from fsdp_clip import GradClipper
 
-from ._adapter import STATE_FILE, HostedClipper, MaxNorm, save_atomically
+from ._adapter import ASSIGNABLE, STATE_FILE, HostedClipper, MaxNorm, save_atomically
 
 Key = tuple[int, ...]  # the numbers of the optimizers that one call is for
 _FILE = f"more_{STATE_FILE}"
@@ -42,7 +42,7 @@ class ClipperPerSet(HostedClipper):
         if self._latest not in self._others:
             return self.clipper
         clipper = self._others[self._latest]
-        for name in ("max_norm", "skip_above", "max_consecutive_skips"):
+        for name in ASSIGNABLE:
             setattr(clipper, name, getattr(self.clipper, name))
         return clipper
 

@@ -41,6 +41,11 @@ def options_in(config: Options) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(Options)}
 
 
+def real_world() -> Any:
+    """The group of all ranks. In a dry run that is fake, and only the stages' group may be real."""
+    return dist.group.WORLD if dist.is_initialized() and dist.get_backend() != "fake" else None
+
+
 class UnsyncedClipper(HostedClipper):
     """It reports incidents only if an option asks for them. Else each log tells of the skips."""
 
@@ -59,11 +64,8 @@ class UnsyncedClipper(HostedClipper):
 
     def bind_to_world(self, model_parts: Any, stages: Any) -> None:
         """In these trainers every rank holds a part of the one model."""
-        is_distributed = dist.is_initialized()
-        # In a dry run the world is fake, and only the stages' group may be real.
-        whole = dist.group.WORLD if is_distributed and dist.get_backend() != "fake" else None
-        is_leader = not is_distributed or dist.get_rank() == 0
-        self.bind(model_parts, is_leader, pp_mesh=stages, process_group=whole)
+        is_leader = not dist.is_initialized() or dist.get_rank() == 0
+        self.bind(model_parts, is_leader, pp_mesh=stages, process_group=real_world())
 
     def end(self, result: ClipResult) -> None:
         super().end(result)

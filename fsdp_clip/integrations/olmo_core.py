@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsdp_clip import ClipResult, GradClipper
 
+from ._adapter import ASSIGNABLE
 from ._pretraining import Options, UnsyncedClipper, options_in
 from ._releases import require
 
@@ -28,7 +29,6 @@ from olmo_core.utils import cuda_sync_debug_mode  # noqa: E402
 __all__ = ["GradClipCallback"]
 
 _SKIPPED, _TRUE_LOSS = "optim/step skipped", "clip/true loss"
-_ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"
 _Pipeline = train_module.TransformerPipelineTrainModule
 _MODULES = train_module.TransformerTrainModule, _Pipeline, train_module.BasicTrainModule
 
@@ -52,7 +52,7 @@ class GradClipCallback(Options, Callback):
     def _build_host(self, default: float | None) -> None:
         max_norm = default if self.max_norm is None else self.max_norm
         self._host = UnsyncedClipper(math.inf if max_norm is None else max_norm, options_in(self))
-        self._built_with = {name: getattr(self.clipper, name) for name in _ASSIGNABLE}
+        self._built_with = {name: getattr(self.clipper, name) for name in ASSIGNABLE}
 
     @property
     def clipper(self) -> GradClipper:
@@ -71,7 +71,7 @@ class GradClipCallback(Options, Callback):
         # The fields may have changed since, and so may the clipper.
         early, built_with = self.clipper, self._built_with
         self._build_host(module.max_grad_norm)
-        for name in _ASSIGNABLE:
+        for name in ASSIGNABLE:
             if (value := getattr(early, name)) is not built_with[name]:
                 setattr(self.clipper, name, value)
         if isinstance(module, _Pipeline):

@@ -10,13 +10,12 @@ from operator import is_
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_clip import ClipResult, GradClipper, Rule
 
 from ._adapter import MaxNorm
-from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in
+from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in, real_world
 from ._releases import require
 from ._stored_count import StoredCount
 
@@ -163,8 +162,7 @@ class GradientClipper(optim.GradientClipper):
         )
         if self._clipper is None or not same:
             stages = parallelism_context.get_optional_mesh("pp")
-            # In torchtitan's dry runs the world is fake, and only the stages' group is real.
-            whole = dist.group.WORLD if stages and dist.get_backend() != "fake" else None
+            whole = real_world() if stages else None
             self._parameters = list(parameters)
             self._clipper = GradClipper(
                 parameters, max_norm, self.config.norm_type, pp_mesh=stages, process_group=whole

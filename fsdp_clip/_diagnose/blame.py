@@ -34,14 +34,19 @@ class Measurement(NamedTuple):
     norms: list[Tensor] | None  # None if there are gradients, but no hook saw them
     axes: tuple[Axis, ...]  # along which its peers lie; empty if that is not known
 
+    def total(self, finite_only: bool = False) -> Tensor:
+        """The root of the summed squares of `norms`, of which there must be some."""
+        assert self.norms
+        stacked = _stacked(self.norms)
+        if finite_only:
+            stacked = stacked.nan_to_num(0, 0)
+        return vector_norm(stacked, dtype=devices.widest(stacked.device))
+
     def norm(self, finite_only: bool) -> float | None:
         """This syncs with the host."""
         if not self.norms:
             return None if self.norms is None else 0.0
-        stacked = _stacked(self.norms)
-        if finite_only:
-            stacked = stacked.nan_to_num(0, 0)
-        return vector_norm(stacked, dtype=devices.widest(stacked.device)).item()
+        return self.total(finite_only).item()
 
 
 class Blame:

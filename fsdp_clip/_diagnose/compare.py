@@ -37,30 +37,37 @@ class Copies(NamedTuple):
 
 def whole_witnesses(gradients: Gradients, order: float) -> Tensor:
     """On the CPU, a row for each piece, for its gradient from all shards but the marked ones."""
-    route, home = gradients.plan.route, gradients.device
-    maker, layouts = Witnesses(route, home, order), _layouts(gradients)
+    maker, layouts = Witnesses(gradients.plan.route, gradients.device, order), layouts_of(gradients)
     rows = [maker.of(*pair) for pair in zip(gradients.tensors, layouts, strict=True)]
     table = torch.stack(rows) if rows else torch.zeros(0, witness.WIDTH, device=CPU)
+    return added_up(gradients, table, layouts, peaks=math.isinf(order))
+
+
+def added_up(
+    gradients: Gradients, table: Tensor, layouts: list[Layout], peaks: bool = False
+) -> Tensor:
+    """The shards' witnesses in `table`, which is overwritten, summed over their ranks."""
+    route, home = gradients.plan.route, gradients.device
     for axis, chosen in _rows_by_axis(layouts).items():
         hop, part = (axis, route.device_for(axis, home)), table[chosen]
         sums = collectives.reduce_terms(part.flatten().clone(), hop, "sum").view_as(part)
-        if math.isinf(order):
+        if peaks:
             sums[:, witness.POWER] = collectives.reduce_terms(part[:, witness.POWER], hop, "max")
         table[chosen] = sums
     return table.to(CPU).double()
 
 
-def have_like_shards(gradients: Gradients, hops: list[Hop]) -> bool:
+def have_like_shards(gradients: Gradients, layouts: list[Layout], hops: list[Hop]) -> bool:
     """Whether the ranks along each axis have passed as many parameters that are split over it."""
     differ = False
-    for axis, chosen in _rows_by_axis(_layouts(gradients)).items():
+    for axis, chosen in _rows_by_axis(layouts).items():
         own = gradients.plan.route.hops(gradients.device, (axis,))
         most, fewest = exchange.largest([len(chosen), -len(chosen)], own).tolist()
         differ |= most != -fewest
     return not exchange.largest([differ], hops)
 
 
-def _layouts(gradients: Gradients) -> list[Layout]:
+def layouts_of(gradients: Gradients) -> list[Layout]:
     return [piece.gradient_layout for piece in gradients.plan.pieces]
 
 
@@ -75,7 +82,7 @@ def _rows_by_axis(layouts: list[Layout]) -> dict[Axis, list[int]]:
 
 def compare(gradients: Gradients, table: Tensor, order: float, hops: list[Hop]) -> list[Copies]:
     """For each gradient of the whole model, in the same order on all ranks."""
-    scope, layouts, rank = gradients.plan.route.scope, _layouts(gradients), this_rank()
+    scope, layouts, rank = gradients.plan.route.scope, layouts_of(gradients), this_rank()
     keys = _keys(layouts, scope.stage)
     own_names = [piece.name for piece in gradients.plan.pieces]
     names = dict(sorted(exchange.union(zip(keys, own_names, strict=True), hops), reverse=True))

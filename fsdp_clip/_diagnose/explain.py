@@ -43,10 +43,11 @@ class Explanation:
     suspect_ranks: list[int] = field(default_factory=list)
     suspect_hosts: list[str] = field(default_factory=list)
     nonfinite_buffers: list[str] = field(default_factory=list)  # such as BatchNorm's statistics
+    drifted: list[str] = field(default_factory=list)  # weights whose copies differ
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
-        lists: dict[str, Any] = {"suspect_ranks": [], "suspect_hosts": [], "nonfinite_buffers": []}
-        vars(self).update({"rank_norms": {}, **lists, **state})
+        lists = "suspect_ranks", "suspect_hosts", "nonfinite_buffers", "drifted"
+        vars(self).update({"rank_norms": {}, **{name: [] for name in lists}, **state})
 
     def __str__(self) -> str:
         return self._table
@@ -83,7 +84,7 @@ def explain(
     groups: list[int | None] = [None] * len(pieces)
     if clip_by:
         groups = [slot.group for slot in clip_by.slots_of(model, pieces, scope)]
-    for piece, name in zip(pieces, _distinct_names(model, pieces, scope), strict=True):
+    for piece, name in zip(pieces, distinct_names(model, pieces, scope), strict=True):
         piece.name = name
 
     labels = Labels(ByName("parameters", "track"), None)
@@ -100,10 +101,9 @@ def explain(
     lines = _table(title, {name: nonfinite[name] for name in backward_order}, finite, order, top)
     buffers = sorted(exchange.union(spoilt_buffers(model), hops))
     if buffers:
-        shown = ", ".join(map(printable, buffers[:3]))
         lines.append(
-            f"{len(buffers)} buffers are not finite, and a skip does not mend them: {shown}"
-            f"{', ...' if len(buffers) > 3 else ''}"
+            f"{len(buffers)} buffers are not finite, and a skip does not mend them: "
+            f"{some_of(buffers)}"
         )
     found = verdict(own, not nonfinite, hops) if own else NOBODY
     return Explanation(
@@ -170,7 +170,7 @@ def _norms_by_name(
     return title, dict(zip(now, values[len(now) :], strict=True))
 
 
-def _distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]:
+def distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]:
     """With their root's index in front where two roots share a name, and bare ones with a stage."""
     names = [piece.name for piece in pieces]
     if len(set(names)) < len(names):
@@ -204,6 +204,10 @@ def _table(
         title += f": {len(nonfinite)} of {len(nonfinite) + len(finite)} parameters not finite"
     width = max(len(name) for name, _, _ in rows)
     return [title, *(f"{n:<{width}}  {norm:>10}  {share:>6}".rstrip() for n, norm, share in rows)]
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(map(printable, names[:3])) + (", ..." if len(names) > 3 else "")
 
 
 def printable(name: str) -> str:

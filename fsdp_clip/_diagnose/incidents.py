@@ -1,18 +1,15 @@
-"""The report of a skipped step, and the file to which such reports are appended."""
+"""The report of a skipped step or a faulty rank, and the file that keeps such reports."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
 from .._base.warn import warn_once
-from .._ranks import collectives, exchange
-from .._ranks.axis import this_rank
 from .explain import Explanation
 
 _REASONS = {
@@ -20,22 +17,40 @@ _REASONS = {
     "overflow": "a gradient overflowed under the loss scale",
     "spike": "its norm of {norm:.4g} is above the limit of {limit:.4g}",
     "requested": "a rank or a rule asked for that",
+    "rank": "a rank's own gradient is off, step after step",
+    "drift": "copies of a weight differ between ranks",
 }
+_LONGEST_CONTEXT = 160  # in a printed report
 
 
 @dataclass
 class Incident:
-    """One skipped step, in plain Python values. It prints as a short report."""
+    """A skipped step or a faulty rank, in plain Python values. It prints as a short report."""
 
     step: int  # from 1, skips included; `on_skip` may put the loop's own number here for the log
-    reason: str  # "nonfinite", "overflow", "spike" or "requested"
+    reason: str  # "nonfinite", "overflow", "spike" or "requested"; or else "rank" or "drift"
     total_norm: float
     limit: float  # the threshold of `skip_above`, or inf
     explanation: Explanation
+    skipped: bool = True  # False for "rank" and "drift", which skip nothing
+    recent_norms: list[float] = field(default_factory=list)  # of the steps before, oldest first
+    context: dict[str, Any] = field(default_factory=dict)  # this rank's
+    suspect_contexts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
+        added = {"skipped": True, "recent_norms": [], "context": {}, "suspect_contexts": {}}
+        vars(self).update(added | state)
 
     def __str__(self) -> str:
+        what = "was skipped" if self.skipped else "showed a fault"
         why = _REASONS[self.reason].format(norm=self.total_norm, limit=self.limit)
-        return f"Step {self.step} was skipped ({self.reason}): {why}.\n{self.explanation}"
+        lines = [f"Step {self.step} {what} ({self.reason}): {why}.", str(self.explanation)]
+        for rank, context in self.suspect_contexts.items():
+            text = json.dumps(context, default=str)  # whose escapes keep it on one line
+            if len(text) > _LONGEST_CONTEXT:
+                text = f"{text[:_LONGEST_CONTEXT]}..."
+            lines.append(f"Context of rank {rank}: {text}")
+        return "\n".join(lines)
 
 
 def reason_for(finite: bool, norm: float, limit: float, loss_scale: float) -> str:
@@ -44,23 +59,7 @@ def reason_for(finite: bool, norm: float, limit: float, loss_scale: float) -> st
     return "requested" if norm <= limit else "spike"
 
 
-def announce(
-    incident: Incident,
-    on_skip: Callable[[Incident], object] | None,
-    log: str | os.PathLike[str] | None,
-    hops: list[collectives.Hop],
-) -> None:
-    """Every rank calls `on_skip`, after the last collective. The lowest one writes the log."""
-    writes = log is not None and -exchange.largest([-this_rank()], hops) == this_rank()
-    try:
-        if on_skip is not None:
-            on_skip(incident)
-    finally:
-        if log is not None and writes:
-            _append(log, incident)
-
-
-def _append(path: str | os.PathLike[str], incident: Incident) -> None:
+def append_to_log(path: str | os.PathLike[str], incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 
 from .._ranks import exchange
-from .._ranks.axis import this_rank, world_size
+from .._ranks.axis import Axis, this_rank, world_size
 from .._ranks.collectives import Hop
 from .blame import Measurement
 
 _FACTOR = 3  # a suspect's norm is above this many times the median of its peers'
-_SHOWN = 5
+SHOWN = 5  # suspects in a report
 _UNMEASURED, _ABSENT = -1.0, -2.0  # in place of a norm
 
 
@@ -40,27 +40,48 @@ def verdict(mine: Measurement, is_finite: bool, hops: list[Hop]) -> Verdict:
     table = torch.full((3, length), _ABSENT, dtype=torch.float64, device="cpu")
     if mine.axes:
         norm = mine.norm(finite_only=is_finite)
-        lowest = [min(axis.ranks) for axis in mine.axes if not axis.foreign] or [rank]
-        own = _UNMEASURED if norm is None else norm, lowest[0], lowest[-1]
+        own = _UNMEASURED if norm is None else norm, *lowest_peers(mine.axes)
         table[:, rank] = table.new_tensor(own)
     all_norms, firsts, seconds = exchange.largest(table, hops)
 
     norms = {r: norm for r, norm in enumerate(all_norms.tolist()) if not norm < 0}
-    # Peers average with each other, along one axis or two. The corner of that mesh names them.
     corners = seconds.long()[firsts.long().clamp(min=0)].tolist()
     peers: dict[int, dict[int, float]] = defaultdict(dict)
     for peer, norm in norms.items():
         peers[corners[peer]][peer] = norm
     suspects = {r: median for each in peers.values() for r, median in _suspects(each).items()}
 
-    own_host = [(rank, socket.gethostname())] if rank in suspects else []
-    hosts = dict(sorted(exchange.union(own_host, hops))) if suspects else {}
-    lines = _lines(suspects, norms, hosts)
+    sentences = {r: _sentence(norms[r], median) for r, median in suspects.items()}
+    hosts, lines = accusation(sentences, hops) if suspects else ([], [])
+    if norms and not suspects:
+        lines.append("No rank stands out from its peers.")
     if unmeasured := int((all_norms == _UNMEASURED).sum()):
         lines.append(
             f"The gradients of {unmeasured} ranks came before blame had its hooks on them."
         )
-    return Verdict(norms, sorted(suspects), list(dict.fromkeys(hosts.values())), lines)
+    return Verdict(norms, sorted(suspects), hosts, lines)
+
+
+def lowest_peers(axes: tuple[Axis, ...]) -> tuple[int, int]:
+    """Peers average with each other, along one axis or two. The corner of that mesh names them.
+
+    It is the second of these ranks, as the first of them sees it.
+    """
+    lowest = [min(axis.ranks) for axis in axes if not axis.foreign] or [this_rank()]
+    return lowest[0], lowest[-1]
+
+
+def accusation(suspects: dict[int, str], hops: list[Hop]) -> tuple[list[str], list[str]]:
+    """The suspects' hosts, and lines with each one's sentence. Every rank must call this."""
+    own_host = [(this_rank(), socket.gethostname())] if this_rank() in suspects else []
+    hosts = dict(sorted(exchange.union(own_host, hops)))
+    lines = [
+        f"Suspect: rank {rank} on {hosts.get(rank, 'an unknown host')}. {suspects[rank]}"
+        for rank in sorted(suspects)[:SHOWN]
+    ]
+    if len(suspects) > SHOWN:
+        lines.append(f"({len(suspects) - SHOWN} more suspects)")
+    return list(dict.fromkeys(hosts.values())), lines
 
 
 def _suspects(norms: dict[int, float]) -> dict[int, float | None]:
@@ -79,19 +100,6 @@ def _suspects(norms: dict[int, float]) -> dict[int, float | None]:
     return found if len(found) < len(norms) else {}
 
 
-def _lines(
-    suspects: dict[int, float | None], norms: dict[int, float], hosts: dict[int, str]
-) -> list[str]:
-    lines = []
-    for rank in sorted(suspects)[:_SHOWN]:
-        median = suspects[rank]
-        others = "" if median is None else f", and its peers' median is {median:.4g}"
-        lines.append(
-            f"Suspect: rank {rank} on {hosts.get(rank, 'an unknown host')}. Its own gradient has "
-            f"the norm {norms[rank]:.4g}{others}."
-        )
-    if len(suspects) > _SHOWN:
-        lines.append(f"({len(suspects) - _SHOWN} more suspects)")
-    if norms and not suspects:
-        lines.append("No rank stands out from its peers.")
-    return lines
+def _sentence(norm: float, median: float | None) -> str:
+    others = "" if median is None else f", and its peers' median is {median:.4g}"
+    return f"Its own gradient has the norm {norm:.4g}{others}."

@@ -30,7 +30,16 @@ from .._ranks.collectives import Hop
 from .._ranks.layout import Scope
 from .._torch.classes import DTensor
 from . import witness
-from .compare import RELATIVE, Copies, compare, have_like_shards, untied, whole_witnesses
+from .compare import (
+    RELATIVE,
+    Copies,
+    compare,
+    have_like_shards,
+    layouts_of,
+    untied,
+    whole_witnesses,
+)
+from .drift import drifted
 from .unseen import unseen_weights
 
 
@@ -64,10 +73,10 @@ def validate(
     pp_mesh: Group | None = None,
     process_group: Group | None = None,
 ) -> ValidationReport:
-    """Recompute the unsharded gradients' norm in float64, and compare the replicas.
+    """Recompute the norm unsharded in float64, and compare the replicas' gradients and weights.
 
     Call it on every rank, with what you pass to `clip_grad_norm_`. It changes nothing, and reads
-    the gradients in blocks of a fixed size.
+    the tensors in blocks of a fixed size.
     """
     order, scope = norm_order(norm_type), Scope.of(pp_mesh, process_group)
     model = Model(Selection(parameters), pipelined=scope.pipelined)
@@ -96,7 +105,7 @@ def validate(
 def _examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationReport:
     """The report that all ranks within `hops` share."""
     norms = dict(exchange.union([(this_rank(), measure(gradients, order).total.item())], hops))
-    if have_like_shards(gradients, hops):
+    if have_like_shards(gradients, layouts_of(gradients), hops):
         table = whole_witnesses(gradients, order)
         copies = compare(gradients, table, order, hops)
         problems = list(_about_copies(copies))
@@ -109,6 +118,7 @@ def _examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationR
         problems.append(NO_GRADIENT)
     reference = _norm_of_norms(counted, order)
     problems += _about_norms(norms, None if problems else reference)
+    problems += _about_weights(gradients, hops)
     ranks = sorted(norms)
     return ValidationReport(not problems, norms[ranks[0]], reference, problems, ranks, world_size())
 
@@ -143,6 +153,17 @@ def _about_copies(copies: list[Copies]) -> Iterator[str]:
                 f"{each.name}: replicas differ between ranks {ranks[0]} and {ranks[1]}. Sync its "
                 "gradient before clipping or, if they are meant to differ, call mark_sharded."
             )
+
+
+def _about_weights(gradients: Gradients, hops: list[Hop]) -> list[str]:
+    drifts = drifted(gradients, hops)
+    places = {ranks: named(ranks) for ranks in {drift.suspects for drift in drifts}}
+    return [
+        f"{drift.name}: the copies of this weight have drifted apart; suspect "
+        f"{places[drift.suspects]}. Load the same weights on every replica or, if they are meant "
+        "to differ, call mark_sharded."
+        for drift in drifts
+    ]
 
 
 def _about_norms(norms: dict[int, float], reference: float | None) -> list[str]:

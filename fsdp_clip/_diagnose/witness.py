@@ -1,4 +1,4 @@
-"""For `validate`: boil each gradient down to a few numbers, a block at a time.
+"""Boil each gradient or weight down to a few numbers, a block at a time.
 
 Note [Witnesses]
   A witness is a row of float64 numbers that add up over the shards of a gradient. So no gradient
@@ -32,9 +32,9 @@ WIDTH = 11
 
 
 class Witnesses:
-    """Makes the witnesses of this rank's shards."""
+    """Makes the witnesses of this rank's shards. Without an order, it spares the costly sums."""
 
-    def __init__(self, route: Route, home: torch.device, order: float) -> None:
+    def __init__(self, route: Route, home: torch.device, order: float | None) -> None:
         self._route, self._home, self._order = route, home, order
         self._dtype = devices.widest(home)
         self._directions = self._draw(_ROW, seed=0)
@@ -50,10 +50,7 @@ class Witnesses:
         witness = torch.zeros(WIDTH, dtype=self._dtype, device=self._home)
         if grad is None or not grad.numel():
             return witness
-        place = 0
-        for axis in layout.split:
-            if axis not in layout.marked:
-                place = place * axis.size + axis.position
+        place = place_in(layout)
         spans = list(_spans(grad.shape, _BLOCK))
         rows = [math.ceil(count / _ROW) for _, count in spans]
         # Each row of a block meets the same directions, with random factors of its own.
@@ -80,14 +77,27 @@ class Witnesses:
     def _add(self, values: Tensor, factors: Tensor, witness: Tensor) -> None:
         rows = torch.nn.functional.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW)
         witness[PROJECTIONS] += (rows @ self._directions * factors).sum(0)
+        witness[SQUARES] += values.dot(values)
+        witness[SUM] += values.sum()
+        if self._order is None:
+            return
         sizes, positive = values.abs(), values.clamp(min=0)
-        sums = values.dot(values), positive.dot(positive), values.sum(), sizes.sum()
-        witness[SQUARES:COUNT] += torch.stack(sums)
+        witness[POSITIVE_SQUARES] += positive.dot(positive)
+        witness[ABSOLUTE_SUM] += sizes.sum()
         if math.isinf(self._order):  # for -inf, the largest inverse
             peak = sizes.amax() if self._order > 0 else sizes.amin().reciprocal()
             witness[POWER] = witness[POWER].maximum(peak)
         else:
             witness[POWER] += (sizes.pow_(self._order) if self._order else sizes != 0).sum()
+
+
+def place_in(layout: Layout) -> int:
+    """Which shard this rank holds, among those whose witnesses add up."""
+    place = 0
+    for axis in layout.split:
+        if axis not in layout.marked:
+            place = place * axis.size + axis.position
+    return place
 
 
 def norm_from(power: float, order: float) -> float:

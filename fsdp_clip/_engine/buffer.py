@@ -24,6 +24,7 @@ class Columns(NamedTuple):
     outsiders: range  # gradients that an optimizer holds and the clipper does not
     skip: range  # above 0 if a rank asks to skip the step
     float64: range  # above 0 if a stage has float64 parameters
+    ranks: range  # an entry for each rank of the world, which is no power and only it fills in
 
     @classmethod
     @functools.lru_cache(maxsize=16)
@@ -36,14 +37,17 @@ class Columns(NamedTuple):
         weights: bool = False,
         outsiders: bool = False,
         skip: bool = False,
+        ranks: int = 0,
     ) -> Columns:
         """Every rank must ask for the same."""
-        widths = 1, tracked, groups, 1 + tracked if weights else 0, outsiders, skip, pipelined
+        of_weights = 1 + tracked if weights else 0
+        widths = 1, tracked, groups, of_weights, outsiders, skip, pipelined, ranks
         return cls(*(range(start, stop) for start, stop in pairwise(accumulate((0, *widths)))))
 
     @property
     def length(self) -> int:
-        return self.float64.stop
+        """Without the ranks' entries."""
+        return self.ranks.start
 
 
 class Slot(NamedTuple):
@@ -120,11 +124,12 @@ class Buffer:
         def vectors(length: int) -> list[Tensor]:
             return [torch.empty(length, dtype=dtype, device=device) for _ in range(route.rows)]
 
-        self.rows = vectors(columns.length)
+        self.rows = vectors(columns.ranks.stop)
         self.bits = bits_of(self.rows[0])
         if slots.only_total:  # the kernels write straight into the total's column
             self.sums = [row[columns.total.start] for row in self.rows]
         else:
             self.sums = vectors(slots.length)
+            self.targets = [row[: columns.length] for row in self.rows]
             self.sources = devices.upload([term.slot for term in slots.terms], device)
             self.factors = devices.upload([term.factor for term in slots.terms], device, dtype)

@@ -113,19 +113,11 @@ class Labels:
 
     def _label(self, model: Model, pieces: list[Piece], scope: Scope) -> Iterable[tuple[Any, ...]]:
         """For each piece: its tie, its name and its two labels."""
-        stages = sorted(scope.stages.ranks) if scope.stages and scope.pipelined else []
-        seen: Counter[Hashable] = Counter()
-        ties: list[Tie | None] = []
-        for piece in pieces:
-            ranks = {rank for axis in piece.layout.tied for rank in axis.ranks}
-            holders = tuple(stage for stage, rank in enumerate(stages) if rank in ranks)
-            seen[holders] += 1
-            ties.append((holders, seen[holders]) if holders else None)
         labels = (
             each.label(model, pieces) if each else [None] * len(pieces)
             for each in (self.track, self.clip_by)
         )
-        return zip(ties, (piece.name for piece in pieces), *labels, strict=True)
+        return zip(ties_of(pieces, scope), (piece.name for piece in pieces), *labels, strict=True)
 
     def check_ranks(self, layouts: Sequence[Layout]) -> None:
         """Raise if a mark has brought in ranks that have not agreed."""
@@ -147,6 +139,18 @@ class Labels:
             ]
         except KeyError as unknown:
             raise _gained(str(unknown)) from None
+
+
+def ties_of(pieces: list[Piece], scope: Scope) -> list[Tie | None]:
+    stages = sorted(scope.stages.ranks) if scope.stages and scope.pipelined else []
+    seen: Counter[Hashable] = Counter()
+    ties: list[Tie | None] = []
+    for piece in pieces:
+        ranks = {rank for axis in piece.layout.tied for rank in axis.ranks}
+        holders = tuple(stage for stage, rank in enumerate(stages) if rank in ranks)
+        seen[holders] += 1
+        ties.append((holders, seen[holders]) if holders else None)
+    return ties
 
 
 def _gained(what: str) -> RuntimeError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from .._kernels.batch import Batch
 from .._kernels.fold import fold
 from .._kernels.general import plain_norm
 from .._ranks import collectives
-from .._ranks.axis import Axis
+from .._ranks.axis import Axis, this_rank
 from .._ranks.cover import Chain
 from .._ranks.route import Route
 from . import partial
@@ -33,6 +34,7 @@ class Norms(NamedTuple):
     columns: Columns
     dtype: torch.dtype  # in which the caller gets them
     largest: float  # above this a norm counts as not finite, on all ranks alike
+    entries: Tensor | None  # of all ranks, if the columns have room for them
 
     @property
     def total(self) -> Tensor:
@@ -71,13 +73,22 @@ def check_order(route: Route, order: float) -> None:
 
 
 def measure(
-    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain | None = None
+    gradients: Gradients,
+    order: float,
+    skip: bool | Tensor = False,
+    replicas: Chain | None = None,
+    entry: Sequence[float | Tensor] = (),
 ) -> Norms:
     """The norm for each column. The ranks along `replicas` take the largest of theirs.
 
-    In a pipeline, either all stages pass `replicas` or none, but it may be empty on some.
+    In a pipeline, either all stages pass `replicas` or none, but it may be empty on some. `entry`
+    has this rank's own numbers for all the others, which must not be negative.
     """
-    powers, columns = _reduced_powers(gradients, order, skip, replicas), gradients.plan.columns
+    powers = _reduced_powers(gradients, order, skip, replicas, entry)
+    columns, entries = gradients.plan.columns, None
+    if entry:
+        rows = powers.view(-1, columns.ranks.stop)
+        powers, entries = rows[:, : columns.length].flatten(), rows[0, columns.length :].clone()
     values = own = powers.pow(1 / order if 0 < order < math.inf else 1)
     if len(values) > columns.length:
         values, own = values.chunk(2)
@@ -92,11 +103,16 @@ def measure(
         columns,
         torch.float64 if is_double else torch.float32,
         _LARGEST[torch.float64 if all_know else torch.float32],
+        entries,
     )
 
 
 def _reduced_powers(
-    gradients: Gradients, order: float, skip: bool | Tensor = False, replicas: Chain | None = None
+    gradients: Gradients,
+    order: float,
+    skip: bool | Tensor = False,
+    replicas: Chain | None = None,
+    entry: Sequence[float | Tensor] = (),
 ) -> Tensor:
     """The whole model's power for each column. The next call may overwrite it.
 
@@ -107,7 +123,7 @@ def _reduced_powers(
     buffer = devices.kept(
         threading.get_ident(), home, lambda: Buffer(route, columns, plan.slots, home), plan.buffers
     )
-    if columns.length > 1:  # the kernels overwrite only the columns of norms
+    if columns.ranks.stop > 1:  # the kernels overwrite only the columns of norms
         for row in buffer.rows:
             row.zero_()
     first_row = buffer.rows[0]
@@ -120,6 +136,8 @@ def _reduced_powers(
         first_row[columns.skip.start].fill_(skip)
     if columns.float64 and gradients.is_double:
         first_row[columns.float64.start].fill_(1)
+    for place, number in enumerate(entry):
+        first_row[columns.ranks[this_rank() * len(entry) + place]].fill_(number)
 
     maximum = order == math.inf
     powers = _reduce_by_row(buffer.rows, route, maximum) if route.by_row else first_row
@@ -171,7 +189,7 @@ def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) 
             terms = sums.take(buffer.sources)
             if not maximum:
                 terms.mul_(buffer.factors)
-            fold(terms, plan.slots.targets, maximum, buffer.rows[row])
+            fold(terms, plan.slots.targets, maximum, buffer.targets[row])
 
 
 def _reduce(powers: Tensor, buffer: Buffer, route: Route, axis: Axis, maximum: bool) -> Tensor:

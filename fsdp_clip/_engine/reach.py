@@ -11,13 +11,17 @@ from .._ranks.cover import Chain
 from .._torch import ddp
 from .gradients import Gradients
 
-_AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
+AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
 
 
 def _joined_units(gradients: Gradients) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
     units = (unit for wrapper in gradients.model.wrappers for unit in wrapper.units)
     return list(filter(ddp.is_under_join, units))
+
+
+def is_under_join(gradients: Gradients) -> bool:
+    return bool(_joined_units(gradients))
 
 
 def _under_join(gradients: Gradients) -> set[frozenset[int]]:
@@ -37,6 +41,11 @@ def hops_of(gradients: Gradients) -> list[collectives.Hop]:
     return route.hops(gradients.device, tuple(axes))
 
 
+def hops_to_agree(gradients: Gradients) -> list[collectives.Hop]:
+    """A stage that names fewer groups than the others is reached through them in a second round."""
+    return hops_of(gradients) * (2 if gradients.plan.route.between_stages else 1)
+
+
 def check_skip_can_reach(gradients: Gradients) -> None:
     route = gradients.plan.route
     named = route.everyone or any(layout.axes or layout.mesh for layout in gradients.plan.layouts)
@@ -45,10 +54,10 @@ def check_skip_can_reach(gradients: Gradients) -> None:
             "`skip` has to reach every rank that holds the model, but these parameters name no "
             "group. Pass process_group to the GradClipper, or build it from the DDP module."
         )
-    if _under_join(gradients):
+    if is_under_join(gradients):
         raise ValueError(
             "`skip` cannot reach ranks that have run out of data under DDP's Join. Leave it out, "
-            f"or give every rank the same number of batches. {_AFTER_JOIN}"
+            f"or give every rank the same number of batches. {AFTER_JOIN}"
         )
 
 
@@ -67,6 +76,6 @@ def warn_if_ranks_are_left_out(gradients: Gradients) -> None:
     if any(map(ddp.has_left_a_join, _joined_units(gradients))):
         warn_once(
             "DDP still looks as it does under Join, so each replica decides alone whether to "
-            f"skip. {_AFTER_JOIN}",
+            f"skip. {AFTER_JOIN}",
             never_raise=True,
         )

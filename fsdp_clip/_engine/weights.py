@@ -1,4 +1,4 @@
-"""The weights' own values, for `track_weights`. Quantised storage has no norm, and is left out."""
+"""The weights, to measure or compare. Quantised storage has no norm, and is left out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ def measurable(shard: Tensor, order: float) -> Tensor | None:
     if not is_number or shard.itemsize == 1:  # 8-bit floats have their scales elsewhere
         return None
     if type(shard) in PLAIN_TYPES:
-        return shard
+        # fully_shard frees the memory of the copies that a stale list holds.
+        is_freed = shard.layout is torch.strided and not shard.untyped_storage().nbytes()
+        return None if is_freed and shard.numel() else shard
     # A subclass may lack an operator, as NF4 does, and says so in any way that it likes.
     with contextlib.suppress(Exception):
         if order <= 0:

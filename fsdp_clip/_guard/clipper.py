@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 from .._base import devices
 from .._base.arguments import norm_order, only_measures, skip_flag, whole_number
 from .._base.entry import entry_point
-from .._diagnose import incidents
-from .._diagnose.blame import Blame, Measurement
+from .._diagnose import peers, watch
+from .._diagnose.blame import Blame
+from .._diagnose.context import Context
 from .._diagnose.explain import Explanation, LastClip, explain
 from .._diagnose.incidents import Incident
 from .._engine import reach
@@ -32,7 +33,7 @@ from .._engine.scale import scale_, scale_groups_
 from .._model.model import Model
 from .._model.selection import Parameters, Selection
 from .._ranks import exchange
-from .._ranks.axis import Group, this_rank
+from .._ranks.axis import Group, this_rank, world_size
 from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
@@ -43,13 +44,14 @@ from .decide import decide
 from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
 from .record import Outcome, record, stamp_of
+from .reporter import Reporter
 from .result import ClipResult
 from .spikes import SpikeRate
 from .state import State
 
 _FIXED_OPTIONS = frozenset(
     "parameters norm_type pp_mesh process_group track clip_by on_skip incident_log blame "  # noqa: SIM905
-    "track_weights".split()
+    "track_weights watch_ranks".split()
 )
 
 
@@ -78,11 +80,13 @@ class GradClipper:
             this rule, such as `Sigmas(floor=max_norm)`. Non-finite ones are always skipped.
         max_consecutive_skips: Raise on every rank after more skips in a row than this.
         on_skip: Called on every rank with the `Incident` of each skipped step.
-        incident_log: A file to which one rank appends a line of JSON for each skipped step.
+        incident_log: A file to which one rank appends a line of JSON for each incident.
             This and the two options before it cost one host sync a step between them.
         blame: Measure each rank's gradient before it is averaged, so that `explain` and
             incidents can name the rank behind a bad step.
         track_weights: Report the norms of the weights too.
+        watch_ranks: Report a rank whose own gradient is off step after step, and replicas whose
+            weights drift apart. It implies `blame`, and costs one host sync in 20 steps.
     """
 
     _blame: Blame | None
@@ -103,6 +107,7 @@ class GradClipper:
         incident_log: str | os.PathLike[str] | None = None,
         blame: bool = False,
         track_weights: bool = False,
+        watch_ranks: bool = False,
     ) -> None:
         limits.checked_max_norm(max_norm, None)
         limits.checked_skip_above(skip_above)
@@ -112,26 +117,24 @@ class GradClipper:
             raise TypeError(f"incident_log must be a path, not {incident_log!r}.")
         if clip_by is None and isinstance(max_norm, Rule):
             clip_by = max_norm._clip_by  # type: ignore[assignment]
+        order = norm_order(norm_type)
+        reporter = Reporter(order, on_skip, incident_log, watch_ranks)
         self._configure(
-            Selection(parameters),
-            norm_order(norm_type),
-            (pp_mesh, process_group),
-            on_skip,
-            incident_log,
-            track_weights,
+            Selection(parameters), order, (pp_mesh, process_group), reporter, track_weights
         )
         self.max_consecutive_skips = max_consecutive_skips
         scope = Scope.of(pp_mesh, process_group)
         labels = Labels(labeler_for(track, "track"), labeler_for(clip_by, "clip_by"))
-        if blame and not self._selection.roots and self._selection.tensors:
+        if (blame or watch_ranks) and not self._selection.roots and self._selection.tensors:
             raise ValueError(
-                "blame needs the wrappers, which bare tensors lack. Pass their module."
+                f"{'blame' if blame else 'watch_ranks'} needs the wrappers, which bare tensors "
+                "lack. Pass their module."
             )
         if labels.track or labels.clip_by:
             self._agree_on(labels, scope)
             self._use_labels(labels)
         self.max_norm, self.skip_above = max_norm, skip_above
-        if blame:
+        if blame or watch_ranks:
             self._blame, model = Blame(self._selection), Model(self._selection, checked=False)
             self._blame.follow(model)
             self._blame.follow_from_next_forward(model)
@@ -141,13 +144,12 @@ class GradClipper:
         selection: Selection,
         order: float,
         process_groups: tuple[Group | None, Group | None],
-        on_skip: Callable[[Incident], object] | None,
-        incident_log: str | os.PathLike[str] | None,
+        reporter: Reporter,
         track_weights: bool,
     ) -> None:
         """What a new clipper and an unpickled one have in common. It has no labels yet."""
         self._selection, self._order, self._process_groups = selection, order, process_groups
-        self._on_skip, self._incident_log = on_skip, incident_log
+        self._reporter = reporter
         self._track_weights = bool(track_weights)
         self._blame = None
         self._last: _LastStep | None = None
@@ -219,15 +221,17 @@ class GradClipper:
         super().__setattr__(name, value)
 
     @entry_point
-    def clip_(self, *, skip: bool | Tensor | None = None) -> ClipResult:
+    def clip_(self, *, skip: bool | Tensor | None = None, context: Context = None) -> ClipResult:
         """Clip the gradients. If the result says `skipped`, skipping the step is up to the caller.
 
         A non-finite norm leaves the gradients as they are.
 
         Args:
             skip: True on any rank skips on all. Every rank passes it, or none does.
+            context: This rank's facts about the step, such as its sample ids. They are read only
+                if there is an incident, and go into that.
         """
-        result, _ = self._clip(self._gradients(None, skip), None, skip, sync=False)
+        result, _ = self._clip(self._gradients(None, skip), None, skip, context, sync=False)
         return result
 
     @entry_point
@@ -237,6 +241,7 @@ class GradClipper:
         scaler: GradScaler | None = None,
         *,
         skip: bool | Tensor | None = None,
+        context: Context = None,
     ) -> ClipResult:
         """Unscale, clip, step every optimizer or none, and update the scaler.
 
@@ -250,7 +255,7 @@ class GradClipper:
         # A flag that a fused optimizer copies to the CPU may arrive after it is read.
         on_one_accelerator = len(gradients.devices) <= 1 and not devices.is_host(gradients.device)
         sync = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
-        result, skipped = self._clip(gradients, scaled, skip, sync)
+        result, skipped = self._clip(gradients, scaled, skip, context, sync)
         if scaled:
             scaled.update()
         # A framework's wrapper would unscale and update once more.
@@ -269,6 +274,7 @@ class GradClipper:
         scaler: GradScaler | None = None,
         *,
         skip: bool | Tensor | None = None,
+        context: Context = None,
     ) -> ClipResult:
         """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
 
@@ -279,7 +285,7 @@ class GradClipper:
         scaling.check_caller_can_step(optimizers)
         gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
         scaled = scaling.ScaledStep(scaler, optimizers, gradients) if scaler else None
-        result, skipped = self._clip(gradients, scaled, skip, sync=True)
+        result, skipped = self._clip(gradients, scaled, skip, context, sync=True)
         if skipped:
             for param in gradients.parameters:
                 param.grad = None
@@ -324,6 +330,7 @@ class GradClipper:
             # Another rank's optimizers may have outsiders, and all must reduce the same columns.
             outsiders=steps or scope.pipelined,
             skip=has_skip,
+            ranks=peers.WIDTH * world_size() if self._reporter.watch else 0,
         )
         return gradients_of(
             model, scope, columns=columns, labels=self._labels, by_parameter=self._order <= 0
@@ -345,6 +352,8 @@ class GradClipper:
         warn_if_missed(gradients, scope.pipelined)
         if skip is not None:
             reach.check_skip_can_reach(gradients)
+        if self._reporter.watch:
+            watch.check_ranks_are_known(gradients)
         return gradients
 
     def _clip(
@@ -352,44 +361,54 @@ class GradClipper:
         gradients: Gradients,
         scaled: scaling.ScaledStep | None,
         skip: bool | Tensor | None,
+        context: Context,
         sync: bool,
     ) -> tuple[ClipResult, bool | None]:
         """Measure, decide, apply. Also returns whether to skip, if it has synced with the host."""
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
         flag = skip_flag(skip, gradients.device)
-        listening = self._on_skip is not None or self._incident_log is not None
-        sync = sync or listening or self._patience is not None
-        if sync and devices.is_capturing(gradients.device):
+        reporter = self._reporter
+        sync = sync or reporter.reports_skips or self._patience is not None
+        if (sync or reporter.watch) and devices.is_capturing(gradients.device):
             raise RuntimeError(
                 "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
                 "step with fused optimizers that have stepped before, and leave out on_skip, "
-                "incident_log and max_consecutive_skips."
+                "incident_log, max_consecutive_skips and watch_ranks."
             )
         self._state.move_to(gradients.device)
         if scaled:
             self._try_rules(limit, gradients.device)
             scaled.unscale_()
         replicas: Chain | None = None
-        if listening or skip is not None:
+        if reporter.is_on or skip is not None:
             reach.warn_if_ranks_are_left_out(gradients)
             replicas = reach.replicas_of(gradients, self._order)
-        norms = measure(gradients, self._order, flag, replicas)
+        own = self._blame.close_step(gradients) if self._blame else None
+        loss_scale = scaled.loss_scale if scaled else None
+        entry = watch.own_entry(gradients, own, loss_scale) if reporter.watch and own else ()
+        norms = measure(gradients, self._order, flag, replicas, entry)
 
         outcome = self._settle(norms, limit, gradients.device)
-        result = outcome.result
-        own = self._blame.close_step(gradients) if self._blame else None
         if scaled:
             scaled.report(~outcome.finite)
         streak = self._read_streak(outcome) if sync else None
         if not sync and self._skip_above is not None and devices.is_host(gradients.device):
             self._read_streak(outcome)  # for the rate of spikes, as it is free
-        if streak:
+        result = outcome.result
+        if reporter.is_on or streak:
             self._last = None  # `on_skip` may call `explain`, or raise
             with scaled.updating_on_error() if scaled else contextlib.nullcontext():
-                if listening:
-                    loss_scale = scaled.loss_scale.item() if scaled else 1
-                    self._report(gradients, outcome, loss_scale, own)
-                self._check_patience(streak, result)
+                if reporter.is_on:
+                    result = reporter.after_step(
+                        gradients,
+                        norms,
+                        outcome,
+                        is_skipped=bool(streak),
+                        own=own,
+                        loss_scale=loss_scale,
+                        context=context,
+                    )
+                self._check_patience(streak or 0, result)
 
         if self._groups:
             scale_groups_(gradients, outcome.scales)
@@ -428,16 +447,6 @@ class GradClipper:
                 limits.run(rule, norms, own)
         self._tried = rules
 
-    def _report(
-        self, gradients: Gradients, outcome: Outcome, loss_scale: float, own: Measurement | None
-    ) -> None:
-        """Every rank must call this."""
-        explanation = explain(gradients, self._order, own)
-        norm, limit = outcome.result.total_norm.item(), float(outcome.skip_limit)
-        reason = incidents.reason_for(bool(outcome.finite), norm, limit, loss_scale)
-        incident = Incident(self._state.steps(), reason, norm, limit, explanation)
-        incidents.announce(incident, self._on_skip, self._incident_log, reach.hops_of(gradients))
-
     def _check_patience(self, streak: int, result: ClipResult) -> None:
         if self._patience is not None and streak > self._patience:
             raise RuntimeError(
@@ -454,12 +463,13 @@ class GradClipper:
             "norm_type": self._order,
             "groups": self._process_groups,
             "max_consecutive_skips": self._patience,
-            "on_skip": self._on_skip,
-            "incident_log": self._incident_log,
+            "on_skip": self._reporter.on_skip,
+            "incident_log": self._reporter.log,
             "track_weights": self._track_weights,
             "labels": self._labels and self._labels.as_plain(),
             "limits": (self._max_norm, self._skip_above),
             "blame": self._blame is not None,
+            "watch_ranks": self._reporter.watch is not None,
             "state": self.state_dict(),
             "attributes": {k: v for k, v in vars(self).items() if k not in _own_attributes()},
         }
@@ -473,12 +483,12 @@ class GradClipper:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This must not look at the model, which may itself be half unpickled."""
+        order, watch_ranks = state["norm_type"], state.get("watch_ranks", False)
         self._configure(
             Selection(state["parameters"]),
-            state["norm_type"],
+            order,
             state["groups"],
-            state.get("on_skip"),
-            state.get("incident_log"),
+            Reporter(order, state.get("on_skip"), state.get("incident_log"), watch_ranks),
             state.get("track_weights", False),
         )
         if state.get("labels"):

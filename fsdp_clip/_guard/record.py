@@ -30,6 +30,11 @@ class Outcome(NamedTuple):
     skip_limit: float | Tensor
     scales: Tensor  # one for each group, or a 0-dim one without groups
 
+    def step(self) -> int:
+        """Its number from 1, skipped steps included. This costs a host sync."""
+        accepted, skipped, _, _ = self.result._counts.tolist()
+        return accepted + skipped
+
 
 def record(
     norms: Norms,

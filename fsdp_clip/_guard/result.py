@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from .._base import devices
+from .._diagnose.incidents import Incident
+from .._diagnose.peers import RankNorms
+
+_NO_RANKS = torch.empty(0, dtype=torch.float32, device=devices.CPU)
 
 
 class ByLabel(Mapping[str, Tensor]):
@@ -36,7 +40,7 @@ class ByLabel(Mapping[str, Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class ClipResult:
-    """One step's outcome, as 0-dim tensors that later steps leave alone.
+    """One step's outcome, as tensors that later steps leave alone.
 
     With groups, `threshold` and `scale` are those of the group with the smallest scale.
     """
@@ -51,15 +55,25 @@ class ClipResult:
     _counts: Tensor = field(repr=False)
     scales: Mapping[str, Tensor] = field(default_factory=dict)  # by group; empty without `clip_by`
     _weights: Tensor | None = field(default=None, repr=False)  # like `_by_slot`
+    rank_norms: Tensor = _NO_RANKS  # each rank's own, by global rank; empty without `watch_ranks`
+    incidents: list[Incident] = field(default_factory=list)  # those that this step has reported
+    _peers: Tensor | None = field(default=None, repr=False)  # as in `RankNorms`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"scales": {}, **state})  # the first release had no groups
+        vars(self).update({"scales": {}, "incidents": [], **state})  # earlier releases lack them
 
     def metrics(self) -> dict[str, float]:
         """Numbers for a logger, fetched in one device transfer."""
         wide = devices.widest(self.scale.device)
-        parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights
+        outlier = None
+        if self._peers is not None:
+            outlier = RankNorms(self.rank_norms.to(wide), self._peers).outlier()
+        parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights, outlier
         values = torch.cat([p.to(wide).reshape(-1) for p in parts if p is not None]).tolist()
+        of_ranks = {}
+        if outlier is not None:
+            *values, rank, ratio = values
+            of_ranks = {"rank/outlier": rank, "rank/outlier_ratio": ratio}
         accepted, skips, clipped, _, threshold, scale, *norms = values
         suffixes = ["", *(f"/{label}" for label in self.norms)]
         weights = [] if self._weights is None else norms[-len(suffixes) :]
@@ -70,4 +84,5 @@ class ClipResult:
             "clip/rate": clipped / (accepted + skips),
             "clip/skips": skips,
             **{f"weight_norm{end}": norm for end, norm in zip(suffixes, weights, strict=False)},
+            **of_ranks,
         }

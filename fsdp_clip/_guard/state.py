@@ -101,11 +101,6 @@ class State:
         self.counts.copy_(new)
         return new
 
-    def steps(self) -> int:
-        """The steps so far, accepted or skipped. This costs a host sync."""
-        accepted, skipped, _, _ = self.counts.tolist()
-        return accepted + skipped
-
     def consecutive_skips(self) -> Tensor:
         return self.counts[COUNTS.index("consecutive_skips")]
 

@@ -8,7 +8,7 @@ import math
 import os
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
+
+from ._context import StepLoss, context_of
 
 MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor]
 
@@ -35,6 +37,7 @@ class HostedClipper:
         self.is_leader = False  # this rank logs the incidents
         self.result: ClipResult | None = None
         self.incident: Incident | None = None  # of the last step, if it was skipped
+        self.loss = StepLoss()
         self._step: int | None = None
         self._largest: Tensor | float = -math.inf
         self._last_skip_step: Tensor | int = 0
@@ -56,7 +59,7 @@ class HostedClipper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_options" in state:  # as the first release pickled it
             HostedClipper.__init__(self, state["clipper"].max_norm, state.pop("_options"))
-        vars(self).update(state)
+        vars(self).update({"loss": StepLoss(), **state})
 
     def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
         """Build the real clipper. Every rank must call this."""
@@ -85,9 +88,16 @@ class HostedClipper:
             "max_consecutive_skips": self.clipper.max_consecutive_skips,
         }
 
-    def before_step(self, optimizers: Any, scaler: Any, step: int | None) -> ClipResult:
+    def before_step(
+        self,
+        optimizers: list[Any],
+        scaler: Any,
+        step: int | None,
+        loss_factor: Callable[[], float] | None = None,
+    ) -> ClipResult:
         self.begin(step)
-        result = self._clipper_of_step().before_step(optimizers, scaler)
+        context = context_of(step, optimizers, self.loss.close(), loss_factor)
+        result = self._clipper_of_step().before_step(optimizers, scaler, context=context)
         self.end(result)
         return result
 
@@ -101,12 +111,15 @@ class HostedClipper:
         finite = result.total_norm.nan_to_num(-math.inf, -math.inf)
         self._largest = finite.clamp(min=self._largest)
 
+    def context(self, optimizers: Iterable[Any], loss: Tensor | None) -> Any:
+        """For a trainer that has added up the step's loss itself. Call `begin` first."""
+        return context_of(self._step, optimizers, [] if loss is None else [loss])
+
     def _clipper_of_step(self) -> GradClipper:
         return self.clipper
 
     def _on_skip(self, incident: Incident) -> None:
-        incident.step = self._last_skip_step = self._step or incident.step
-        self.incident = incident
+        self.incident, self._last_skip_step = incident, incident.step
         if self.is_leader and incident.reason != "overflow":
             _logger.warning("%s", incident)
         if (on_skip := self.options.get("on_skip")) is not None:

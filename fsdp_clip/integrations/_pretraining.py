@@ -35,6 +35,7 @@ class Options:
     incident_log: Any = None
     blame: bool = False
     track_weights: bool = False
+    watch_ranks: bool = False
 
 
 def options_in(config: Options) -> dict[str, Any]:
@@ -47,13 +48,13 @@ def real_world() -> Any:
 
 
 class UnsyncedClipper(HostedClipper):
-    """It reports incidents only if an option asks for them. Else each log tells of the skips."""
+    """It reports a skip at once only if an option asks for that. Else each log tells of them."""
 
     def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
         super().__init__(max_norm, options)
         if not float(options["norm_type"]) > 0:
             raise ValueError("norm_type must be above 0, or shards cannot add up their norms.")
-        for name in ("blame", "track_weights"):
+        for name in ("blame", "track_weights", "watch_ranks"):
             if isinstance(options[name], str):  # where "false" would count as true
                 raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
         self._told_step = 0  # the last skipped step that a log has told of

@@ -14,6 +14,7 @@ import fsdp_clip
 from fsdp_clip import GradClipper
 
 from ._adapter import MaxNorm, held_by, set_aside
+from ._context import StepLoss
 from ._ddp import AsCalled
 from ._per_set import ClipperPerSet
 from ._releases import require
@@ -62,6 +63,7 @@ class _Attachment:
         self._start(1.0 if max_norm is None else max_norm, options)
         self._follow(options.get("norm_type", 2.0))
         self._log, self._free_memory = accelerator.log, accelerator.free_memory
+        self._backward, accelerator.backward = accelerator.backward, self._note_loss_and_backward
         accelerator.clip_grad_norm_ = self._clip_grad_norm_
         accelerator.log = self._log_with_metrics
         accelerator.free_memory = self._let_go
@@ -94,7 +96,10 @@ class _Attachment:
         unprepared = nn.ModuleDict({"unprepared": nn.ParameterList(loose)})
         self._models = [*map(self._as_called, models), unprepared]
         self._host.bind(self._models, self._accelerator.is_main_process, norm_type=norm_type)
-        self._steps = {id(each): self._steps.get(id(each)) or _Step(each) for each in optimizers}
+        self._steps = {
+            id(each): self._steps.get(id(each)) or _Step(each, self._host.loss)
+            for each in optimizers
+        }
         self._prepared = prepared
 
     def _as_called(self, model: nn.Module) -> nn.Module:
@@ -103,6 +108,10 @@ class _Attachment:
         if id(model) not in self._holders:
             self._holders[id(model)] = AsCalled(model)
         return self._holders[id(model)]
+
+    def _note_loss_and_backward(self, loss: Tensor, **options: Any) -> Any:
+        self._host.loss.add(loss)
+        return self._backward(loss, **options)
 
     def _clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -144,7 +153,8 @@ class _Attachment:
         self._host.choose(tuple(i for i, step in enumerate(self._steps.values()) if step in steps))
         with set_aside(others):
             inner = [step.optimizer.optimizer for step in steps]
-            norm = self._host.before_step(inner, self._accelerator.scaler, None).total_norm
+            scaler, parts = self._accelerator.scaler, self._accelerator.gradient_accumulation_steps
+            norm = self._host.before_step(inner, scaler, None, lambda: parts).total_norm
         self._has_news, is_skipped = True, self._host.incident is not None
         if is_skipped:
             for param in unclipped:
@@ -207,7 +217,8 @@ class _Step:
 
     skipped_norm: Tensor | None = None  # from a skip until the next step or decision
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, loss: StepLoss) -> None:
+        self._loss = loss
         self.optimizer, self._original = optimizer, vars(optimizer).get("step")
         optimizer.step = self
 
@@ -230,6 +241,7 @@ class _Step:
             return step(*args, **kwargs)
         skips = self.skipped_norm is not None and not self.has_gradients()
         self.settle(None)
+        self._loss.close()  # also in a step without a clip
         result = step(*args, **kwargs)  # after a skip it applies nothing, but updates the scaler
         optimizer._is_overflow = optimizer._is_overflow or skips
         return result

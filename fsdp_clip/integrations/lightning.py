@@ -83,6 +83,12 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         if pl_module.automatic_optimization and _scaler_of(trainer) is not None:
             self._has_gradients = False
 
+    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        self._host.loss.close()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        self._host.loss.add(loss)  # it carries the loss scale
+
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._has_gradients = True
 
@@ -92,8 +98,10 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         self._has_gradients = False
         # Nobody zeroes the gradients that the optimizer does not hold, so they grow without end.
         held, params = held_by([optimizer]), (*trainer.model.parameters(), *self._first_parameters)
+        scaler = _scaler_of(trainer)
+        loss_scale = None if scaler is None else scaler.get_scale
         with set_aside(param for param in params if id(param) not in held and param.is_leaf):
-            self._host.before_step(optimizer, _scaler_of(trainer), trainer.global_step + 1)
+            self._host.before_step([optimizer], scaler, trainer.global_step + 1, loss_scale)
         metrics = self._host.metrics(is_logged=trainer._logger_connector.should_update_logs)
         # Lightning would upload each Python number to the GPU, with a sync. Tensors stay put.
         values = torch.tensor(list(metrics.values()), device="cpu").unbind()

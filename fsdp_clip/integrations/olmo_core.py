@@ -105,15 +105,17 @@ class GradClipCallback(Options, Callback):
         trainer = self.trainer
         loss = trainer.get_metric(common.TRAIN_CE_LOSS_METRIC)  # only a last stage may have one
         skip = False if loss is None else ~loss.isfinite()
+        true_loss = None if loss is None else loss.clone()
         if loss is not None:
-            trainer.record_metric(_TRUE_LOSS, loss.clone(), ReduceType.mean)
+            trainer.record_metric(_TRUE_LOSS, true_loss, ReduceType.mean)
             loss.nan_to_num_(0, 0, 0)  # or the trainer would end the run when it logs this step
         self._host.begin(self.step)
+        context = self._host.context(self._optimizers, true_loss)
         if isinstance(self._optimizers[0], SkipStepOptimizer):
-            result = self.clipper.clip_(skip=skip)
+            result = self.clipper.clip_(skip=skip, context=context)
             self._step_skipping_optimizers(result)  # the module records their flag
         else:
-            result = self.clipper.step(self._optimizers, skip=skip)
+            result = self.clipper.step(self._optimizers, skip=skip, context=context)
             trainer.record_metric(_SKIPPED, result.skipped)
         trainer.record_metric(common.OPTIM_GRAD_NORM_METRIC, result.total_norm)
         self._host.end(result)

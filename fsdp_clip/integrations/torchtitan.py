@@ -85,12 +85,15 @@ class GuardedOptim(optim.Optim):
         for attention in self._qk_clipped:
             for logits in attention.max_attention_logits_H:
                 logits.nan_to_num_(0, 0)
-        self._result = self.clipper.step(self.optimizers, skip=~loss.isfinite().all())
+        has_loss = self.pp_has_last_stage or not self.parallelism_context.pp_enabled
+        context = self._host.context(self.optimizers, loss if has_loss else None)
+        skip = ~loss.isfinite().all()
+        self._result = self.clipper.step(self.optimizers, skip=skip, context=context)
         return self._result.total_norm
 
 
 def _causes_of_a_sync(config: GuardedOptim.Config) -> list[str]:
-    causes = [name for name in REPORTING_OPTIONS if getattr(config, name)]
+    causes = [name for name in (*REPORTING_OPTIONS, "watch_ranks") if getattr(config, name)]
     if config.max_consecutive_skips is not None:
         causes.append("max_consecutive_skips")
     if not all(getattr(each, "fused", False) for each in config.optimizer.optimizers):

@@ -26,6 +26,7 @@ _METHODS = (
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
     "log",
+    "training_step",
 )
 _HIDING_BACKENDS = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
@@ -99,9 +100,14 @@ class _Takeover(TrainerCallback):
             )
         self._has_clipped = False
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = self._original["training_step"](*args, **kwargs)
+        self._host.loss.add(loss)
+        return loss
+
     def _clip(self) -> Tensor:
         trainer = self._trainer  # its optimizer is Accelerate's wrapper, which brings the scaler
-        result = self._host.before_step(trainer.optimizer, None, trainer.state.global_step + 1)
+        result = self._host.before_step([trainer.optimizer], None, trainer.state.global_step + 1)
         self._has_clipped = True
         return result.total_norm
 

@@ -103,9 +103,10 @@ A parameter is tied across ranks [0, 2], which are not all in pp_mesh (ranks [0,
 
 
 def _a_rank_without_experts(device):
+    shared = nn.Linear(1, 1, device=device)  # first, so that the ranks draw the same weights
     experts = nn.ModuleList(nn.Linear(4, 2, device=device) for _ in range(2 * dist.get_rank()))
     mark_sharded(experts, dist.group.WORLD)
-    model = nn.Sequential(nn.Linear(1, 1, device=device), experts)
+    model = nn.Sequential(shared, experts)
     assert _count(model) == 2 + 2 * 10
     assert validate(model).ok
 

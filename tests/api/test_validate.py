@@ -120,9 +120,10 @@ def test_plain_tensors_are_compared_across_the_group_or_else_the_world(ranks):
 
 
 def _unlike_numbers_of_experts(device):
+    shared = nn.Linear(1, 1, device=device)  # first, so that the ranks draw the same weights
     experts = nn.ModuleList(nn.Linear(1, 1, device=device) for _ in range(1 + dist.get_rank()))
     fsdp_clip.mark_sharded(experts, dist.group.WORLD)
-    model = nn.Sequential(experts, nn.Linear(1, 1, device=device))
+    model = nn.Sequential(experts, shared)
     for param in model.parameters():
         param.grad = torch.ones_like(param)
     with Watch() as watch:

@@ -59,5 +59,6 @@ BAD_OPTIONS = [
     {"on_skip": "print"},
     {"incident_log": 3},
     {"blame": "false"},
+    {"watch_ranks": "false"},
     {"blames": True},
 ]

@@ -77,7 +77,7 @@ def _train(device, folder, version, max_grad_norm, scaled):
     trainer.add_callback(weights)
     trainer.accelerator.clip_grad_norm_ = None  # Trainer's own pass would call this
     measure = fsdp_clip.GradClipper.before_step
-    fsdp_clip.GradClipper.before_step = lambda *args: passes.append(1) or measure(*args)
+    fsdp_clip.GradClipper.before_step = lambda *a, **k: passes.append(1) or measure(*a, **k)
     attach(trainer, track="layers")
     trainer.train()
 

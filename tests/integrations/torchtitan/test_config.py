@@ -55,6 +55,7 @@ def test_a_field_that_is_assigned_later_is_checked_too():
     "option",
     [
         {"blame": True},
+        {"watch_ranks": True},
         {"on_skip": print},
         {"incident_log": "incidents.jsonl"},
         {"max_consecutive_skips": 0},

@@ -1,0 +1,134 @@
+"""Make incidents of a step's skip and of the watch's alarms, and tell those who listen."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.devices import move
+from .._diagnose.blame import Measurement
+from .._diagnose.context import plain_context, trainers_step
+from .._diagnose.explain import Explanation, explain
+from .._diagnose.incidents import Incident, append_to_log, reason_for
+from .._diagnose.peers import RankNorms
+from .._diagnose.suspects import SHOWN, accusation
+from .._diagnose.watch import Alarm, Watch
+from .._engine import reach
+from .._engine.gradients import Gradients
+from .._engine.measure import Norms
+from .._ranks import exchange
+from .._ranks.axis import this_rank
+from .._ranks.collectives import Hop
+from .record import Outcome
+from .result import ClipResult
+
+_RECENT = 32  # steps before an incident, whose norms it has
+_logger = logging.getLogger("fsdp_clip")
+
+
+class Reporter:
+    def __init__(
+        self,
+        order: float,
+        on_skip: Callable[[Incident], object] | None,
+        log: str | os.PathLike[str] | None,
+        watch_ranks: bool,
+    ) -> None:
+        self._order, self.on_skip, self.log = order, on_skip, log
+        self.watch = Watch() if watch_ranks else None
+        self.reports_skips = on_skip is not None or log is not None
+        self.is_on = self.reports_skips or self.watch is not None
+        # They stay on the device until there is an incident. The last is this step's.
+        self._totals: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT + 1)
+
+    def after_step(
+        self,
+        gradients: Gradients,
+        norms: Norms,
+        outcome: Outcome,
+        *,
+        is_skipped: bool,
+        own: Measurement | None,
+        loss_scale: Tensor | None,
+        context: object,
+    ) -> ClipResult:
+        """The step's result, with the ranks' norms and the incidents. Every rank must call this."""
+        self._totals.append((norms.total, norms.dtype))
+        result, found = outcome.result, []
+        if is_skipped and self.reports_skips:
+            scale = 1 if loss_scale is None else loss_scale.item()
+            norm, limit = result.total_norm.item(), float(outcome.skip_limit)
+            reason = reason_for(bool(outcome.finite), norm, limit, scale)
+            found.append(self._incident(outcome, reason, explain(gradients, self._order, own)))
+        if self.watch and norms.entries is not None:
+            ranks = RankNorms.of(norms.entries)
+            rank_norms = ranks.norms.to(norms.dtype, copy=True)
+            result = dataclasses.replace(result, rank_norms=rank_norms, _peers=ranks.peers)
+            for alarm in self.watch.after_step(gradients, ranks, outcome.finite):
+                explanation = self._explain_alarm(gradients, alarm, ranks)
+                found.append(self._incident(outcome, alarm.reason, explanation, skipped=False))
+        if found:
+            hops = reach.hops_to_agree(gradients)
+            _add_context(found, context, hops)
+            self._announce(found, hops)
+            result.incidents.extend(found)
+        return result
+
+    def _explain_alarm(self, gradients: Gradients, alarm: Alarm, ranks: RankNorms) -> Explanation:
+        """The averaged gradients tell nothing of such a fault, so their table is not printed."""
+        hosts, lines = accusation(alarm.suspects, reach.hops_to_agree(gradients))
+        by_rank = enumerate(zip(ranks.norms.tolist(), ranks.peers.tolist(), strict=True))
+        return dataclasses.replace(
+            explain(gradients, self._order, None),
+            _table="\n".join([*alarm.lines, *lines]),
+            rank_norms={rank: norm for rank, (norm, peers) in by_rank if peers},
+            suspect_ranks=sorted(alarm.suspects),
+            suspect_hosts=hosts,
+            drifted=alarm.drifted,
+        )
+
+    def _incident(
+        self, outcome: Outcome, reason: str, explanation: Explanation, skipped: bool = True
+    ) -> Incident:
+        device, limit = outcome.finite.device, float(outcome.skip_limit)
+        totals = [move(total.to(dtype), device) for total, dtype in self._totals]
+        *recent_norms, norm = torch.stack(totals).tolist()
+        return Incident(outcome.step(), reason, norm, limit, explanation, skipped, recent_norms)
+
+    def _announce(self, found: list[Incident], hops: list[Hop]) -> None:
+        """Every rank calls `on_skip`, after the last collective. The lowest one writes the logs."""
+        is_lowest = -exchange.largest([-this_rank()], hops).item() == this_rank()
+        try:
+            for incident in found:
+                if incident.skipped and self.on_skip is not None:
+                    self.on_skip(incident)
+        finally:
+            for incident in found:
+                if is_lowest and self.log is not None:
+                    append_to_log(self.log, incident)
+                if is_lowest and not incident.skipped:
+                    _logger.warning("%s", incident)
+
+
+def _add_context(found: list[Incident], context: object, hops: list[Hop]) -> None:
+    own = plain_context(context)
+    for incident in found:
+        incident.step = trainers_step(context) or incident.step
+        incident.context = dict(own)
+        if suspects := incident.explanation.suspect_ranks[:SHOWN]:
+            incident.suspect_contexts = _contexts_of(suspects, own, hops)
+
+
+def _contexts_of(
+    suspects: list[int], own: dict[str, Any], hops: list[Hop]
+) -> dict[int, dict[str, Any]]:
+    mine = [(this_rank(), json.dumps(own))] if own and this_rank() in suspects else []
+    return {rank: json.loads(text) for rank, text in sorted(exchange.union(mine, hops))}

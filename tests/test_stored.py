@@ -88,6 +88,9 @@ def test_the_reports_of_the_second_release():
     assert result.skipped and result.scales["1"].item() == near(1 / math.sqrt(32))
     assert result.metrics()["grad_norm/0"] == near(math.sqrt(32))
     assert str(incident).startswith("Step 1 was skipped (spike): its norm of 8 is above")
+    assert result.incidents == [] and len(result.rank_norms) == 0 and repr(result)
+    assert incident.skipped and incident.recent_norms == incident.explanation.drifted == []
+    assert incident.context == incident.suspect_contexts == {}
 
 
 def _fit_with_second_callback(device):

@@ -101,7 +101,11 @@ def compare(gradients: Gradients, table: Tensor, order: float, hops: list[Hop]) 
         return table.new_full(condition.shape, -math.inf).masked_fill(condition, sign * rank)
 
     finite = table[:, witness.ABSOLUTE_SUM].isfinite()
-    projections = table[:, witness.PROJECTIONS].where(finite[:, None], 0)
+    # FSDP1 over uneven tensor parallelism cuts equal copies unlike. Only their norms then tell.
+    highest_cut, negated_lowest_cut = largest(table[:, witness.CUT], -table[:, witness.CUT])
+    is_cut_alike = (highest_cut == -negated_lowest_cut)[rows]
+    norms = table[:, witness.SQUARES, None].sqrt()
+    projections = table[:, witness.PROJECTIONS].where(is_cut_alike, norms).where(finite[:, None], 0)
     counts = [not scope.pipelined or all(a.position == 0 for a in each.tied) for each in layouts]
     is_counted = table.new_tensor(counts).bool() & (table[:, witness.COUNT] > 0)
     high, negated_low, first, nonfinite = largest(

@@ -71,13 +71,14 @@ def drifted(gradients: Gradients, hops: list[Hop], known: Container[Weight] = ()
     """Every rank must call this, with named pieces. It leaves out the weights that are `known`."""
     shards = _shards(gradients, hops) if hops else []
     shards = [shard for shard in shards if shard.weight not in known]
-    held = sorted(exchange.union(((s.weight, s.cut, s.name) for s in shards), hops))
-    tolerances = _tolerances_exceeded(shards, held, hops)
+    stage = gradients.plan.route.scope.stage
+    held = sorted(exchange.union(((stage, s.weight, s.cut, s.name) for s in shards), hops))
+    tolerances = _tolerances_exceeded(shards, [(weight, cut) for _, weight, cut, _ in held], hops)
     if not tolerances:
         return []
     lots = {weight: number % _LOTS for number, weight in enumerate(tolerances)}
     suspects = _suspects(exchange.union(_votes(shards, tolerances, lots), hops))
-    names = {weight: name for weight, _, name in reversed(held)}
+    names = {weight: name for _, weight, _, name in reversed(held)}
     return [Drift(weight, names[weight], suspects[lot]) for weight, lot in lots.items()]
 
 
@@ -99,15 +100,14 @@ def _shards(gradients: Gradients, hops: list[Hop]) -> list[_Shard]:
         rows.append(maker.of(shard, layout))
     if not rows:
         return []
-    own = torch.stack(rows)
-    wholes = added_up(gradients, own.clone(), layouts)
+    table = torch.stack(rows)
+    own = table.to(CPU, copy=True).double()
+    wholes = added_up(gradients, table, layouts)
 
     names = distinct_names(gradients.model, pieces, route.scope)
     ties = ties_of(pieces, route.scope)
     shards = []
-    for index, layout, row, whole in zip(
-        chosen, layouts, own.to(CPU).double(), wholes, strict=True
-    ):
+    for index, layout, row, whole in zip(chosen, layouts, own, wholes, strict=True):
         stages, label = ties[index] or ((route.scope.stage,), names[index])
         weight = Weight(stages, tuple(axis.position for axis in layout.marked), str(label))
         if whole[witness.COUNT]:
@@ -127,37 +127,43 @@ def _terms_as_shards(layout: Layout) -> Layout:
 
 
 def _tolerances_exceeded(
-    shards: list[_Shard], held: list[tuple[Weight, float, str]], hops: list[Hop]
+    shards: list[_Shard], held: list[tuple[Weight, float]], hops: list[Hop]
 ) -> dict[Weight, float]:
     """The weights whose copies lie too far apart, each with how far they may.
 
-    Projections tell only of copies that are cut into shards alike. Two stages may cut a tied
-    weight differently, and those are compared by their norms and sums.
+    Projections tell only of copies that are cut into shards alike. Those that are not, as a tied
+    weight may be on two stages, are compared by their norms and sums.
     """
-    keys = dict.fromkeys((weight, each) for weight, cut, _ in held for each in (cut, _ANY_CUT))
+    keys = dict.fromkeys((weight, each) for weight, cut in held for each in (cut, _ANY_CUT))
     rows = {key: row for row, key in enumerate(keys)}
-    width = 1 + 2 * witness.PROJECTIONS.stop
-    mine = [[-math.inf] * width for _ in rows]
+    norms = torch.full((len(rows),), math.inf, dtype=torch.float64, device=CPU)
+    lows = norms.new_full((len(rows), witness.PROJECTIONS.stop), math.inf)
+    highs = -lows
     for shard in shards:
-        whole = shard.whole.tolist()
-        norm, projections = math.sqrt(whole[witness.SQUARES]), whole[witness.PROJECTIONS]
-        if not math.isfinite(norm):
-            norm, projections = _NOT_FINITE, [_NOT_FINITE] * len(projections)
-        scaled_sum = whole[witness.SUM] / math.sqrt(whole[witness.COUNT])
-        sums = [norm, scaled_sum if math.isfinite(scaled_sum) else 0.0, 0.0, 0.0]
+        norm, projections, sums = _summary(shard.whole.tolist())
         for cut, numbers in ((shard.cut, projections), (_ANY_CUT, sums)):
-            mine[rows[shard.weight, cut]] = [-norm, *numbers, *(-number for number in numbers)]
+            row = rows[shard.weight, cut]
+            norms[row] = norm
+            lows[row] = highs[row] = norms.new_tensor(numbers)
 
-    found = {}
-    for (weight, _), row in zip(rows, exchange.largest(mine, hops).tolist(), strict=True):
-        negated_norm, *ends = row
-        highs, negated_lows = ends[: witness.PROJECTIONS.stop], ends[witness.PROJECTIONS.stop :]
-        tolerance = RELATIVE * -negated_norm + 1e-12
-        if any(
-            high + negated > tolerance for high, negated in zip(highs, negated_lows, strict=True)
-        ):
-            found[weight] = tolerance
-    return found
+    ends = exchange.largest(torch.column_stack([-norms, -lows, highs]), hops)
+    negated_norms, negated_lows, highs = ends.split([1, lows.size(1), highs.size(1)], dim=1)
+    distances = (highs + negated_lows).amax(1).tolist()
+    tolerances = (RELATIVE * -negated_norms + 1e-12).flatten().tolist()
+    return {
+        weight: tolerance
+        for (weight, _), distance, tolerance in zip(rows, distances, tolerances, strict=True)
+        if distance > tolerance
+    }
+
+
+def _summary(whole: list[float]) -> tuple[float, list[float], list[float]]:
+    """A witness's norm, its projections, and as many numbers that are the same under any cut."""
+    norm, projections = math.sqrt(whole[witness.SQUARES]), whole[witness.PROJECTIONS]
+    if not math.isfinite(norm):
+        stand_ins = [_NOT_FINITE] * len(projections)
+        return _NOT_FINITE, stand_ins, stand_ins
+    return norm, projections, [norm, whole[witness.SUM] / math.sqrt(whole[witness.COUNT]), 0, 0]
 
 
 def _votes(

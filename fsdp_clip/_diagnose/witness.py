@@ -9,6 +9,7 @@ Note [Witnesses]
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator
 
@@ -60,8 +61,13 @@ class Witnesses:
         for (index, _), own in zip(spans, factors, strict=True):
             self._add(self._values(_block(grad, index), layout), own, witness)
         witness[COUNT].fill_(grad.numel())
-        witness[CUT].fill_(hash((place, *grad.shape)) % 2**10)
+        witness[CUT].fill_(self._cut(place, grad.shape))
         return witness
+
+    def _cut(self, place: int, shape: torch.Size) -> int:
+        """Few enough bits to add up exactly. Python's own hashes often have equal sums."""
+        digest = hashlib.blake2b(repr((place, *shape)).encode(), digest_size=4).digest()
+        return int.from_bytes(digest, "little") % 2 ** (32 if self._dtype == torch.float64 else 10)
 
     def _values(self, block: Tensor, layout: Layout) -> Tensor:
         """A flat and real copy. Complex numbers count by their moduli."""

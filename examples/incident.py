@@ -1,4 +1,4 @@
-"""Plant a bad batch on one rank, and later a NaN on another, and show the reports.
+"""Plant a rank that goes bad without a spike, then a bad batch and a NaN, and show the reports.
 
 Run it with scripts/demo --incident, or under torchrun. --plot needs the `plot` extra.
 """
@@ -13,41 +13,53 @@ from train import LAYOUTS, shard
 
 from fsdp_clip import GradClipper, Sigmas
 
-
-def fail_in_backward(module, args, output):
-    """A forward hook that stands in for a failing GPU."""
-    output.register_hook(lambda gradient: gradient * math.nan)
+FAILING_STEP = 21
 
 
-def plot(history, incidents, path):
+def multiply_in_backward(module, factor):
+    """Stands in for a failing GPU. Returns the handle of its hook."""
+
+    def hook(module, args, output):
+        output.register_hook(lambda gradient: gradient * factor)
+
+    return module.register_forward_hook(hook)
+
+
+def plot(results, path):
     from matplotlib import colormaps
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
     layers = ["embed", "position", "layers.0", "layers.1", "norm", "head"]
-    norms = torch.tensor([[entry[f"grad_norm/{layer}"] for entry in history] for layer in layers])
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    image = axes.imshow(
-        norms / norms.nanmedian(1, keepdim=True).values,
-        cmap=colormaps["viridis"].with_extremes(bad="red"),
-        norm=LogNorm(),
-        aspect="auto",
-        interpolation="nearest",
-        extent=(0.5, len(history) + 0.5, len(layers) - 0.5, -0.5),
-    )
-    for incident in incidents:
-        ranks = ", ".join(map(str, incident.explanation.suspect_ranks))
-        text, place = (
-            f"step {incident.step}: {incident.reason}\nrank {ranks}",
-            (incident.step, -0.5),
+    by_layer = torch.tensor([[each.norms[layer] for each in results] for layer in layers])
+    by_rank = torch.stack([each.rank_norms for each in results], dim=1).cpu()
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[len(layers), 4])
+
+    def draw(axes, ratios, names, label, largest=None):
+        image = axes.imshow(
+            ratios,
+            cmap=colormaps["viridis"].with_extremes(bad="red"),
+            norm=LogNorm(vmax=largest),
+            aspect="auto",
+            interpolation="nearest",
+            extent=(0.5, len(results) + 0.5, len(names) - 0.5, -0.5),
         )
-        arrow = {"arrowstyle": "->"}
-        axes.annotate(
-            text, place, (0, 16), textcoords="offset points", arrowprops=arrow, ha="center"
-        )
-    axes.set(xlabel="step", yticks=range(len(layers)), yticklabels=layers)
-    figure.colorbar(image, label="norm over the layer's median\n(red is NaN)")
+        axes.set(yticks=range(len(names)), yticklabels=names)
+        ticks = {"format": "%g", "ticks": [0.5, 1, 2, 4], "extend": "max"} if largest else {}
+        figure.colorbar(image, label=label, **ticks).minorticks_off()
+
+    usual = by_layer.nanmedian(1, keepdim=True).values
+    draw(above, by_layer / usual, layers, "norm over the layer's\nmedian (red is NaN)")
+    ranks = [f"rank {rank}" for rank in range(len(by_rank))]
+    usual = by_rank.nanquantile(0.5, dim=0)
+    draw(below, by_rank / usual, ranks, "own norm over\nthe step's median", largest=4)
+    below.set(xlabel="step")
+    for incident in (incident for each in results for incident in each.incidents):
+        suspects = ", ".join(map(str, incident.explanation.suspect_ranks))
+        text = f"step {incident.step}: {incident.reason}\nsuspect: rank {suspects}"
+        style = {"textcoords": "offset points", "arrowprops": {"arrowstyle": "->"}, "ha": "center"}
+        above.annotate(text, (incident.step, -0.5), (0, 16), **style)
     figure.savefig(path, dpi=110)
 
 
@@ -57,7 +69,7 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--max-norm", type=float, default=1.0)
     parser.add_argument("--incident-log", help="append the incidents to this file")
-    parser.add_argument("--plot", help="draw the layers' norms into this PNG file")
+    parser.add_argument("--plot", help="draw the layers' and the ranks' norms into this PNG file")
     args = parser.parse_args()
     if args.steps < 40:
         parser.error("--steps must be at least 40, as Sigmas has to see sound steps first")
@@ -68,40 +80,48 @@ def main():
     faulty_layer = transformer.layers["0"].up
     model, replica = shard(transformer, args.layout, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
-    history, incidents = [], []
-
-    def report(incident):
-        incidents.append(incident)
-        say(f"{incident}\n")
+    replicas = dist.get_world_size() // (2 if args.layout == "fsdp2-tp" else 1)
+    results = []
 
     clipper = GradClipper(
         model,
         args.max_norm,
         skip_above=Sigmas(floor=1.0),
-        blame=True,
-        on_skip=report,
+        watch_ranks=True,  # whose reports are warnings of the fsdp_clip logger
+        on_skip=say,
         incident_log=args.incident_log,
         track="layers",
     )
     for step in range(1, args.steps + 1):
         tokens, hook = batch(step, replica).to(device), None
+        if step == FAILING_STEP and replicas < 3:
+            say("With fewer than three replicas, no rank can stand out. So none goes bad here.")
+        elif step == FAILING_STEP:
+            say(
+                f"From step {step} on, the backward of replica {replicas - 1} doubles its gradient."
+            )
+            if replica == replicas - 1:
+                multiply_in_backward(transformer.head, 2.0)
         if step == spike_step:
-            say(f"Planting a batch of nothing but padding on replica 1, in step {step}.")
+            say(f"\nPlanting a batch of nothing but padding on replica 1, in step {step}.")
             tokens = tokens.fill_(0xFF) if replica == 1 else tokens
         if step == nan_step:
-            say(f"Planting a NaN in the backward of layers.0.up on rank 0, in step {step}.")
+            say(f"\nPlanting a NaN in the backward of layers.0.up on rank 0, in step {step}.")
             if dist.get_rank() == 0:
-                hook = faulty_layer.register_forward_hook(fail_in_backward)
+                hook = multiply_in_backward(faulty_layer, math.nan)
         loss = loss_of(model(tokens[:, :-1]), tokens[:, 1:])
         loss.backward()
-        history.append(clipper.step(optimizer).metrics())
+        results.append(
+            clipper.step(optimizer, context={"loss": loss, "first tokens": tokens[:, 0]})
+        )
         optimizer.zero_grad()
         if hook:
             hook.remove()
 
-    say(f"{len(incidents)} of {args.steps} steps were skipped. The last loss is {loss.item():.3f}.")
+    skips = sum(each.skipped.item() for each in results)
+    say(f"\n{skips} of {args.steps} steps were skipped. The last loss is {loss.item():.3f}.")
     if args.plot and dist.get_rank() == 0:
-        plot(history, incidents, args.plot)
+        plot(results, args.plot)
     finish()
 
 

@@ -7,11 +7,13 @@ import json
 import math
 import os
 import re
+import socket
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
 
 import fsdp_clip
 
@@ -155,6 +157,50 @@ def incident(device, folder):
     names["clipper"].clip_()
     dist.barrier()
     assert json.loads((folder / "incidents.jsonl").read_text())["suspect_ranks"] == [1]
+
+
+@contextlib.contextmanager
+def watch(device, folder):
+    model = build("fsdp2", device).model
+    model.register_forward_hook(lambda _, args, loss: loss * (math.nan if dist.get_rank() else 1))
+    ids = torch.arange(3) + 3 * dist.get_rank()
+    names = {"model": model, "batches": [(ids, batch(0, dist.get_rank()))], "folder": folder}
+    names["optimizer"] = torch.optim.SGD(model.parameters())
+    yield names
+    (incident,) = names["result"].incidents
+    assert incident.suspect_contexts == {1: {"samples": [3, 4, 5], "loss": "nan"}}
+
+
+@contextlib.contextmanager
+def hosts(device, folder):
+    """The last release began this log, and a run was killed in it."""
+    job, log = build("fsdp2", device), folder / "incidents.jsonl"
+    if dist.get_rank() == 0:
+        log.write_text((ROOT / "tests/data/release_2/incidents.jsonl").read_text() + '{"time": ')
+    socket.gethostname = lambda: f"node{dist.get_rank()}"
+    clipper = fsdp_clip.GradClipper(job.model, 1.0, incident_log=log, watch_ranks=True)
+    for scaler in (None, torch.amp.GradScaler("cpu")):
+        loss = job.loss() * (math.nan if dist.get_rank() else 1)
+        (scaler.scale(loss) if scaler else loss).backward()
+        clipper.step(torch.optim.SGD(job.model.parameters()), scaler)
+        job.model.zero_grad()
+    dist.barrier()
+    names = {"folder": folder}
+    yield names
+    assert names["accused"] == {"node1": 3, "node0": 1}
+
+
+@contextlib.contextmanager
+def noise(device, _):
+    """A sample is its own gradient: 50 values with the mean 0.5 and the variance 4."""
+    model = fully_shard(torch.nn.Linear(50, 2, bias=False), mesh=mesh_of(device, dp=2))
+    model.register_forward_hook(lambda _, args, output: output[:, 0].mean())
+    torch.manual_seed(dist.get_rank())
+    names = {"model": model, "batches": 0.5 + 2 * torch.randn(400, 8, 50), "batch_size": 8}
+    names["optimizer"] = torch.optim.SGD(model.parameters())
+    names["clipper"] = fsdp_clip.GradClipper(model, 1.0, watch_ranks=True)
+    yield names
+    assert names["noise_scale"] == near(4 / 0.5**2, 0.05)
 
 
 @contextlib.contextmanager

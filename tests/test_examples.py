@@ -52,30 +52,26 @@ def test_spikes_compares_the_rules_and_plots(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "suspects"),
+    ("layout", "world", "suspects"),
     [
-        ("fsdp1", [[1], [0]]),
-        ("fsdp2", [[1], [0]]),
-        ("hsdp", [[1], [0]]),
-        ("fsdp2-tp", [[2, 3], [0, 1]]),
+        ("fsdp1", 2, {"spike": [1], "nonfinite": [0]}),
+        ("fsdp2", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
+        ("hsdp", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
+        ("fsdp2-tp", 6, {"spike": [2, 3], "rank": [4, 5], "nonfinite": [0, 1]}),
     ],
 )
-def test_the_planted_incidents_are_reported(tmp_path, layout, suspects):
+def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):
     pytest.importorskip("matplotlib")
-    options = (
-        "--layout",
-        layout,
-        "--incident-log",
-        tmp_path / "log",
-        "--plot",
-        tmp_path / "plot.png",
-    )
-    world = 2 if layout in ("fsdp1", "fsdp2") else 4
-    output = fork_script(world, "examples/incident.py", *options, "--steps", 60)
-    spike, nan = map(json.loads, (tmp_path / "log").read_text().splitlines())
-    assert [spike["suspect_ranks"], nan["suspect_ranks"]] == suspects
+    files = "--incident-log", tmp_path / "log", "--plot", tmp_path / "plot.png"
+    output = fork_script(world, "examples/incident.py", "--layout", layout, *files, "--steps", 60)
+    lines = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+    assert len(lines) == len(suspects)
+    assert {line["reason"]: line["suspect_ranks"] for line in lines} == suspects
+    spike, nan = (line for line in lines if line["skipped"])
     assert (spike["step"], nan["step"], nan["origin"]) == (36, 51, "layers.0.up.bias")
+    assert all(each["first tokens"] == [0xFF] * 8 for each in spike["suspect_contexts"].values())
     assert "Step 36 was skipped (spike)" in output and (tmp_path / "plot.png").exists()
+    assert ("showed a fault (rank)" in output) == (world > 2) != ("none goes bad" in output)
 
 
 @pytest.mark.parametrize("lora", [(), ("--lora", 2)])
@@ -118,3 +114,11 @@ def test_the_benchmark_reports_each_contender(tmp_path):
 def test_the_benchmark_times_a_skip_in_a_large_job():
     output = run_command(sys.executable, "benchmarks/scale.py", 4096, "--layers", 1, "--rounds", 1)
     assert re.search(r"4096  skip with blame +\d", output)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
+def test_the_benchmark_times_the_watch_in_a_large_job():
+    options = "--layers", 1, "--steps", 100, "--megabytes", 1
+    output = run_command(sys.executable, "benchmarks/watch.py", 4096, *options)
+    assert re.findall(r"4096  (\w+(?: \w+)?)  ", output) == ["most", "every 20th", "every 100th"]
+    assert "times a plain read" in output

@@ -216,7 +216,9 @@ def _norm_of(gradient: Tensor) -> Tensor:
 
 
 def _stacked(norms: list[Tensor]) -> Tensor:
-    return torch.stack([devices.move(norm, norms[0].device) for norm in norms])
+    if len(set(map(Tensor.get_device, norms))) > 1:
+        norms = [devices.move(norm, norms[0].device) for norm in norms]
+    return torch.stack(norms)
 
 
 def _width(axes: tuple[Axis, ...]) -> int:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -56,12 +57,17 @@ def _off_ranks(
         ranks_by_peers[number].append(rank)
     ranks_by_peers.pop(0, None)  # those outside the model
     for ranks in ranks_by_peers.values():
+        if len(ranks) < _FEWEST_PEERS:
+            continue
+        of_peers = itemgetter(*ranks)
         for side, everyones in zip(_SIDES, (above, below), strict=True):
-            counts = [everyones[rank] for rank in ranks]
-            if len(ranks) < _FEWEST_PEERS or max(counts) < _LEAST_COUNT:
+            counts = of_peers(everyones)
+            if (most := max(counts)) < _LEAST_COUNT:
                 continue
-            steps = max(counted[rank] for rank in ranks)
+            steps = max(counted[ranks[0]], most)  # the first, unless the peers have changed
             least = _least_unlikely_count(steps, sum(counts) / (len(ranks) * steps), len(ranks))
+            if most < least:
+                continue
             for rank, count in zip(ranks, counts, strict=True):
                 if count >= least:
                     yield rank, f"Its own gradient's norm was {side} in {count} of {steps} steps."

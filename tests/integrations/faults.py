@@ -26,11 +26,25 @@ def plant(layer, fault_now):
     layer.register_forward_hook(spoil)
 
 
-def assert_reported(is_culprit, incidents, warnings, log):
-    """Each of `FAULTS` has reached `on_skip`, the logger and the log, with the culprits' ranks."""
+def _culprits(is_culprit):
     by_rank = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, is_culprit)
-    culprits = [rank for rank, is_one in enumerate(by_rank) if is_one]
+    return [rank for rank, is_one in enumerate(by_rank) if is_one]
+
+
+def assert_watched(is_culprit, warnings, log, step):
+    """The last incident is the watch's only one, and names the culprits. Returns all in the log."""
+    culprits = _culprits(is_culprit)
+    *skips, alarm = lines = [json.loads(line) for line in log.read_text().splitlines()]
+    assert all(each["skipped"] for each in skips)
+    assert (alarm["step"], alarm["reason"], alarm["suspect_ranks"]) == (step, "rank", culprits)
+    assert sum(f"Step {step} showed a fault" in each for each in warnings) == (dist.get_rank() == 0)
+    return lines
+
+
+def assert_reported(is_culprit, incidents, warnings, log):
+    """Each of `FAULTS` has reached `on_skip`, the logger and the log, with the culprits' ranks."""
+    culprits = _culprits(is_culprit)
     reasons = {each.step: each.reason for each in incidents}
     assert reasons == {2: "nonfinite", 4: "spike", 5: "nonfinite"}
     assert [each.explanation.suspect_ranks for each in incidents] == [culprits] * len(FAULTS)

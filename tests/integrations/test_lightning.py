@@ -92,7 +92,7 @@ def make_trainer(device, strategy, callback, scaled=False, **options):
     }
     return lightning.Trainer(
         accelerator="cpu",
-        devices=1 if strategy == "auto" else 2,
+        devices=options.pop("devices", 1 if strategy == "auto" else 2),
         strategy=strategies[strategy](),
         callbacks=[callback] if callback else [],
         use_distributed_sampler=False,

@@ -20,7 +20,7 @@ from ...support.oracle import near
 from ...support.simulation import pose_as_accelerator
 from ...support.training import bits
 from ...support.watch import Watch
-from ..faults import FAULTS, assert_reported, listen
+from ..faults import FAULTS, assert_reported, assert_watched, listen
 from .trainer import ADAMW, MAX_NORM, WORLDS, Run, module_config, tiny_module, trainer_config
 
 NORM, LOSS, SKIPPED = "optim/total grad norm", "train/CE loss", "optim/step skipped"
@@ -106,6 +106,24 @@ def test_a_fault_costs_one_step_and_names_its_rank(layout, kind, tmp_path):
     run_ranks(WORLDS[layout], _faulty, tmp_path, layout, kind)
 
 
+def _watched(device, folder, kind):
+    """The trainer leaves out two steps, so the clipper's 20th is its 22nd."""
+    said, log = listen(), folder / "incidents.jsonl"
+    clip = GradClipCallback(watch_ranks=True, incident_log=log)
+    faults = dict.fromkeys(range(23), "spike") | {5: "forward"}
+    run = make(device, folder, "fsdp", kind, clip, faults, steps=22, **left_out([2, 3])).train()
+    skip, alarm = assert_watched(run.is_culprit, said, log, step=22)
+    assert (skip["step"], skip["suspect_contexts"]["2"]["loss"]) == (5, "nan")
+    assert alarm["context"]["lr"] == near(run.logs[22]["optim/LR (group 0)"])
+    assert alarm["context"]["loss"] == near(run.logs[22][LOSS], 0.1)  # that is all ranks' mean
+    assert run.logs[22]["rank/outlier"] == 2
+
+
+@pytest.mark.parametrize("kind", ["adamw", "skipping"])
+def test_the_watch_names_a_rank_in_the_trainers_own_step(kind, tmp_path):
+    run_ranks(3, _watched, tmp_path, kind)
+
+
 def _beside_their_filter(device, folder):
     """Their window is short here. A NaN in it would skip the next eight steps."""
     faults = {1: "forward", 7: "forward", 9: "backward", 13: "spike"}
@@ -172,13 +190,19 @@ def _costs(device, folder, kind, options, syncs):
     assert len(watched) >= 2 and set(watched) == {(1, 1)}
     assert_same_weights(run, make(device, folder, "hsdp", kind, **left_out([3])).train())
     assert run.logged("clip/last_skip_step") == {5: 3, 6: 3}
-    if not options and dist.get_rank() == 0:
+    if "blame" not in options and dist.get_rank() == 0:
         assert len(said) == 1 and "so far: 1. The last was step 3." in said[0]
 
 
 @pytest.mark.parametrize(
     ("kind", "options", "syncs"),
-    [("fused", {}, 0), ("skipping", {}, 0), ("adamw", {}, 1), ("skipping", {"blame": True}, 1)],
+    [
+        ("fused", {}, 0),
+        ("skipping", {}, 0),
+        ("adamw", {}, 1),
+        ("skipping", {"blame": True}, 1),
+        ("fused", {"watch_ranks": True}, 0),
+    ],
 )
 def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(kind, options, syncs, tmp_path):
     run_ranks(4, _costs, tmp_path, kind, options, syncs)

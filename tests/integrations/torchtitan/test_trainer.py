@@ -24,7 +24,7 @@ from ...support.harness import run_ranks
 from ...support.oracle import near
 from ...support.simulation import pose_as_accelerator
 from ...support.watch import Watch
-from ..faults import FAULTS, assert_reported, listen
+from ..faults import FAULTS, assert_reported, assert_watched, listen
 
 
 def assert_same_weights(ours, theirs):
@@ -74,6 +74,26 @@ def test_a_fault_costs_one_step_and_names_its_rank(layout, fused, tmp_path):
     run_ranks(LAYOUTS[layout][0], _faulty, layout, fused, tmp_path)
 
 
+def _watched(_, layout, folder):
+    said, log = listen(), folder / "incidents.jsonl"
+    config = config_for(folder, layout, {"watch_ranks": True, "incident_log": log}, steps=20)
+    run = Run(config, dict.fromkeys(range(1, 21), "spike")).train()
+    mesh = run.engine.parallelism_context.get_mesh("dp")
+    # In the pipeline, the fault lies on the last stage, and flows back into the first.
+    (line,) = assert_watched(mesh.get_local_rank() == 2, said, log, step=20)
+    assert run.logs[20]["rank/outlier"] in line["suspect_ranks"]
+    if context := line["suspect_contexts"].get(str(dist.get_rank())):
+        has_loss = layout == "fsdp" or dist.get_rank() == 5
+        loss = {"loss": run.engine.loss.item()} if has_loss else {}
+        assert context == near({"lr": run.logs[20]["lr/AdamW"], **loss})
+    assert set(line["suspect_contexts"]) == set(map(str, line["suspect_ranks"]))
+
+
+@pytest.mark.parametrize(("layout", "world"), [("fsdp", 3), ("pipeline", 6)])
+def test_the_watch_names_a_rank_with_its_loss_and_learning_rate(layout, world, tmp_path):
+    run_ranks(world, _watched, layout, tmp_path, deadline=300)
+
+
 def _costs(device, folder, fused, options, syncs):
     pose_as_accelerator()
     said, guard = listen(), {"skip_above": Sigmas(), "track": "layers", **options}
@@ -98,12 +118,13 @@ def _costs(device, folder, fused, options, syncs):
     assert (
         run.logs[5]["clip/skips"] == 1 and run.logs[5]["grad_norm_max"] >= run.logs[5]["grad_norm"]
     )
-    if not options and dist.get_rank() == 0:
+    if "blame" not in options and dist.get_rank() == 0:
         assert len(said) == 1 and "so far: 1. The last was step 3." in said[0]
 
 
 @pytest.mark.parametrize(
-    ("fused", "options", "syncs"), [(True, {}, 0), (False, {}, 1), (True, {"blame": True}, 1)]
+    ("fused", "options", "syncs"),
+    [(True, {}, 0), (False, {}, 1), (True, {"blame": True}, 1), (True, {"watch_ranks": True}, 0)],
 )
 def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(fused, options, syncs, tmp_path):
     run_ranks(4, _costs, tmp_path, fused, options, syncs)

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.devices import widest
 from .._ranks.axis import Axis
 from .suspects import lowest_peers
 
 WIDTH = 3  # numbers that each rank adds to the step's all-reduce
+_SPAN = 2**31  # above the bits of any float32 without a sign
 
 
 def entry_for(norm: float | Tensor, axes: tuple[Axis, ...]) -> tuple[float | Tensor, ...]:
@@ -26,13 +28,14 @@ def entry_for(norm: float | Tensor, axes: tuple[Axis, ...]) -> tuple[float | Ten
 class RankNorms(NamedTuple):
     """Both are by global rank, and 0 outside the model."""
 
-    norms: Tensor
+    norms: Tensor  # float32, as `blame` measures them
     peers: Tensor  # a number that exactly a rank's peers share
 
     @classmethod
     def of(cls, entries: Tensor) -> RankNorms:
         norms, firsts, seconds = entries.view(-1, WIDTH).unbind(1)
-        return cls(norms, torch.nn.functional.pad(seconds.long(), (1, 0))[firsts.long()])
+        peers = torch.nn.functional.pad(seconds.long(), (1, 0))[firsts.long()]
+        return cls(norms.to(torch.float32, copy=True), peers)
 
     def medians(self) -> tuple[Tensor, Tensor]:
         """For each rank, the median of its peers with itself, and whether all those are finite."""
@@ -59,8 +62,9 @@ class RankNorms(NamedTuple):
 
     def _sorted(self) -> tuple[Tensor, Tensor, Tensor]:
         """The norms by peers and then by size, and each rank's first and last peer among them."""
-        ascending, ranks = self.norms.nan_to_num(math.inf, math.inf).sort()
-        peers, places = self.peers[ranks].sort(stable=True)
-        first = torch.searchsorted(peers, self.peers)
-        last = torch.searchsorted(peers, self.peers, right=True) - 1
-        return ascending[places], first, last
+        norms = self.norms.nan_to_num(math.inf, math.inf)
+        # As integers, floats without a sign keep their order. So one sort does for both keys.
+        starts = self.peers * _SPAN
+        keys, ranks = (starts + norms.view(torch.int32)).sort()
+        first, stop = torch.searchsorted(keys, torch.stack([starts, starts + _SPAN]))
+        return norms[ranks].to(widest(norms.device)), first, stop - 1

@@ -33,8 +33,9 @@ class Tally:
     def add(self, ranks: RankNorms, is_finite: Tensor) -> None:
         """Count one step, without a host sync."""
         medians, peers_are_finite = ranks.medians()
+        norms = ranks.norms.to(medians.dtype)
         # Products round alike on all devices, and every rank must come to the same counts.
-        above, below = ranks.norms > medians * _FACTOR, ranks.norms * _FACTOR < medians
+        above, below = norms > medians * _FACTOR, norms * _FACTOR < medians
         counted = peers_are_finite & is_finite
         step = (torch.stack([above, below, counted]) & counted).long()
         self._counts = step if self._counts is None else move(self._counts, step.device) + step
@@ -52,6 +53,8 @@ class Tally:
 def _off_ranks(
     above: list[int], below: list[int], counted: list[int], peers: list[int]
 ) -> Iterator[tuple[int, str]]:
+    if max(max(above), max(below)) < _LEAST_COUNT:  # as in most blocks
+        return
     ranks_by_peers = defaultdict(list)
     for rank, number in enumerate(peers):
         ranks_by_peers[number].append(rank)

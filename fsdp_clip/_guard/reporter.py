@@ -70,8 +70,7 @@ class Reporter:
             found.append(self._incident(outcome, reason, explain(gradients, self._order, own)))
         if self.watch and norms.entries is not None:
             ranks = RankNorms.of(norms.entries)
-            rank_norms = ranks.norms.to(norms.dtype, copy=True)
-            result = dataclasses.replace(result, rank_norms=rank_norms, _peers=ranks.peers)
+            result = dataclasses.replace(result, rank_norms=ranks.norms, _peers=ranks.peers)
             for alarm in self.watch.after_step(gradients, ranks, outcome.finite):
                 explanation = self._explain_alarm(gradients, alarm, ranks)
                 found.append(self._incident(outcome, alarm.reason, explanation, skipped=False))

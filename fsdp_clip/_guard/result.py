@@ -67,7 +67,7 @@ class ClipResult:
         wide = devices.widest(self.scale.device)
         outlier = None
         if self._peers is not None:
-            outlier = RankNorms(self.rank_norms.to(wide), self._peers).outlier()
+            outlier = RankNorms(self.rank_norms, self._peers).outlier()
         parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights, outlier
         values = torch.cat([p.to(wide).reshape(-1) for p in parts if p is not None]).tolist()
         of_ranks = {}

@@ -17,7 +17,7 @@ from ..support.accelerator import expect_syncs
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of, world_size
 from ..support.oracle import error_of
-from ..support.simulation import pose_as_accelerator
+from ..support.simulation import pose_as_accelerator, simulate
 from ..support.watch import Watch
 from ..test_scale import BYTES_A_PARAMETER, BYTES_A_RANK, Traffic, Wide, needs_fake_ranks
 
@@ -72,6 +72,24 @@ def test_operators_do_not_grow_with_the_ranks_nor_bytes_with_ranks_times_paramet
     (few,), (many,) = (run_ranks(1, _one_of_many, n, 60, backend=None) for n in (8, 4096))
     assert few[0] == many[0]
     assert many[1] - few[1] <= BYTES_A_RANK * (4096 - 8)
+
+
+def _without_values(_):
+    with simulate(dp=4096) as (device, mesh, _):
+        model = nn.Linear(2, 1, device=device)
+        clipper = GradClipper(model, 1.0, watch_ranks=True, process_group=mesh)
+        for param in model.parameters():
+            param.grad = torch.empty_like(param)
+        clipper.clip_()
+        with Watch() as watch:
+            results = [clipper.clip_() for _ in range(18)]
+        assert (results[-1].rank_norms.device, results[-1].rank_norms.shape) == (device, (4096,))
+    return watch.syncs, watch.copies, len(watch.collectives)
+
+
+@needs_fake_ranks
+def test_within_a_block_nothing_leaves_a_simulated_accelerator():
+    assert run_ranks(1, _without_values, backend=None) == [(0, [], 18)]
 
 
 def _all_have_drifted(_, parameters):

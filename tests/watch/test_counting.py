@@ -61,10 +61,9 @@ def test_the_rule_is_its_formula(device):
         rng = random.Random(seed)
         world = rng.choice([6, 7, 12, 40])
         peer_sets = random_sets(rng, world)
-        stream = borderline_stream(rng, peer_sets, world)
-        expected = named_in(stream, peer_sets)
-        given = torch.tensor(stream, dtype=torch.float64, device=device)
-        assert named_by_us(given, peer_sets) == expected, seed
+        stream = torch.tensor(borderline_stream(rng, peer_sets, world), device=device)
+        expected = named_in(stream.tolist(), peer_sets)
+        assert named_by_us(stream, peer_sets) == expected, seed
         alarms += len(expected)
     assert 100 < alarms < 400  # of 600 blocks, so both answers are common
 
@@ -75,7 +74,7 @@ def test_the_outlier_is_its_formula(device):
         peer_sets = [own for own in random_sets(rng, 14) if len(own) > 1]
         inside = {rank for own in peer_sets for rank in own}
         norms = [rng.choice([1, 2, rng.random() * 5]) * (rank in inside) for rank in range(14)]
-        given = torch.tensor(norms, dtype=torch.float64, device=device)
+        given = torch.tensor(norms, dtype=torch.float32, device=device)
         rank, ratio = RankNorms(given, numbered(peer_sets, 14, device)).outlier().tolist()
         ratios = ratios_of(norms, peer_sets)
         assert ratio == near(max(ratios.values())) and ratios[rank] == near(ratio), seed
@@ -93,7 +92,7 @@ def test_the_outlier_is_its_formula(device):
     ],
 )
 def test_the_outlier_without_a_median(device, norms, peer_sets, expected):
-    given = torch.tensor(norms, dtype=torch.float64, device=device)
+    given = torch.tensor(norms, dtype=torch.float32, device=device)
     found = RankNorms(given, numbered(peer_sets, len(norms), device)).outlier()
     assert found.tolist() == near(expected)
 
@@ -122,13 +121,13 @@ STREAMS = {
 @pytest.mark.parametrize("kind", STREAMS)
 def test_sound_ranks_raise_no_alarm(kind, world):
     torch.manual_seed(world)
-    stream = STREAMS[kind]((600 if world == 4096 else 2000, world)).double()
+    stream = STREAMS[kind]((600 if world == 4096 else 2000, world))
     assert named_by_us(stream, [range(world)]) == {}
 
 
 def test_stages_with_unlike_norms_raise_no_alarm():
     torch.manual_seed(0)
-    stream = wandering((400, 4096)).double() * 3 ** (torch.arange(4096) % 8)
+    stream = wandering((400, 4096)) * 3 ** (torch.arange(4096) % 8)
     assert named_by_us(stream, [range(first, 4096, 8) for first in range(8)]) == {}
 
 
@@ -136,7 +135,7 @@ def test_stages_with_unlike_norms_raise_no_alarm():
 @pytest.mark.parametrize("factor", [0, 2.5])
 def test_a_bad_rank_is_named_once_and_again_after_a_sound_block(world, factor):
     torch.manual_seed(0)
-    stream = STREAMS["narrow"]((120, world)).double()
+    stream = STREAMS["narrow"]((120, world))
     stream[20:80, 2] *= factor
     stream[100:, 2] *= factor
     assert named_by_us(stream, [range(world)]) == {40: [2], 120: [2]}

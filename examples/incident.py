@@ -82,7 +82,6 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
     replicas = dist.get_world_size() // (2 if args.layout == "fsdp2-tp" else 1)
     results = []
-
     clipper = GradClipper(
         model,
         args.max_norm,
@@ -97,9 +96,7 @@ def main():
         if step == FAILING_STEP and replicas < 3:
             say("With fewer than three replicas, no rank can stand out. So none goes bad here.")
         elif step == FAILING_STEP:
-            say(
-                f"From step {step} on, the backward of replica {replicas - 1} doubles its gradient."
-            )
+            say(f"From step {step} on, replica {replicas - 1} doubles its gradient.")
             if replica == replicas - 1:
                 multiply_in_backward(transformer.head, 2.0)
         if step == spike_step:
@@ -111,9 +108,8 @@ def main():
                 hook = multiply_in_backward(faulty_layer, math.nan)
         loss = loss_of(model(tokens[:, :-1]), tokens[:, 1:])
         loss.backward()
-        results.append(
-            clipper.step(optimizer, context={"loss": loss, "first tokens": tokens[:, 0]})
-        )
+        context = {"loss": loss, "first tokens": tokens[:, 0]}
+        results.append(clipper.step(optimizer, context=context))
         optimizer.zero_grad()
         if hook:
             hook.remove()

@@ -56,10 +56,13 @@ class HostedClipper:
             checked["clip_by"] = {label: [] for label in labels}
         self.clipper = GradClipper([], max_norm, **checked)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "loss"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_options" in state:  # as the first release pickled it
             HostedClipper.__init__(self, state["clipper"].max_norm, state.pop("_options"))
-        vars(self).update({"loss": StepLoss(), **state})
+        vars(self).update(state, loss=StepLoss())
 
     def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
         """Build the real clipper. Every rank must call this."""

@@ -117,6 +117,15 @@ def test_random_contexts_fit(kept):
         assert kept({"any": anything(0), "loss": 2})["loss"] == 2
 
 
+def test_what_on_skip_adds_to_it_is_logged_safely(tmp_path):
+    def on_skip(incident):
+        incident.context.update({(1, 2): torch.arange(2), "itself": incident.context})
+
+    model, log = small_model(w=[math.nan]), tmp_path / "log"
+    GradClipper(model, 1.0, on_skip=on_skip, incident_log=log).clip_()
+    assert read(log)[0]["context"]["(1, 2)"] == [0, 1]
+
+
 def test_it_is_not_touched_without_an_incident():
     model = small_model(w=[1.0])
     clipper, optimizer = GradClipper(model, 9.0, on_skip=id), torch.optim.SGD(model.parameters())

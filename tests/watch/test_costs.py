@@ -42,6 +42,7 @@ def _beside_skip(device, name):
         result.metrics()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "hsdp", "ddp", "fsdp1-hybrid_shard", "pipeline-fsdp2"])
 def test_the_collectives_of_skip_and_one_sync_in_20(ranks, name):
     ranks(world_size(name), _beside_skip, name)

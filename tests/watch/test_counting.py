@@ -117,6 +117,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [3, 4, 8, 64, 4096])
 @pytest.mark.parametrize("kind", STREAMS)
 def test_sound_ranks_raise_no_alarm(kind, world):

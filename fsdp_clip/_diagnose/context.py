@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from bisect import bisect_right
@@ -39,6 +40,14 @@ def plain_context(context: object) -> dict[str, Any]:
         context = {"value": context}
     plain = _plain(context, _MOST_ROOM, 0)
     return plain if isinstance(plain, dict) else {"value": plain}
+
+
+def still_plain(context: object) -> object:
+    """`context` itself if a log can hold it as it is, so that nothing is cut twice."""
+    with contextlib.suppress(Exception):
+        if len(json.dumps(context, allow_nan=False)) <= _MOST_ROOM:
+            return context
+    return plain_context(context)
 
 
 def _plain(value: Any, room: int, depth: int) -> Any:

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from .._base.warn import warn_once
-from .context import plain_context
+from .context import still_plain
 from .explain import Explanation
 
 _REASONS = {
@@ -64,7 +64,7 @@ def append_to_log(path: str | os.PathLike[str], incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}
-    record["context"] = plain_context(incident.context)  # `on_skip` may have added to it
+    record["context"] = still_plain(incident.context)  # `on_skip` may have added to it
     if not record["nonfinite_buffers"]:
         del record["nonfinite_buffers"]
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -22,7 +22,7 @@ from .peers import RankNorms
 BLOCK = 20  # steps
 _FACTOR = 1.5  # a norm is off if it is this far from the median
 _FEWEST_PEERS, _LEAST_COUNT, _CHANCE = 3, 10, 1e-5
-_SIDES = f"above {_FACTOR} times its peers' median", f"below its peers' median over {_FACTOR}"
+_SIDES = "above 1.5 times its peers' median", "below two thirds of its peers' median"
 
 
 class Tally:

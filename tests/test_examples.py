@@ -57,7 +57,7 @@ def test_spikes_compares_the_rules_and_plots(tmp_path):
         ("fsdp1", 2, {"spike": [1], "nonfinite": [0]}),
         ("fsdp2", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
         ("hsdp", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
-        ("fsdp2-tp", 6, {"spike": [2, 3], "rank": [4, 5], "nonfinite": [0, 1]}),
+        ("fsdp2-tp", 8, {"spike": [2, 3], "rank": [6, 7], "nonfinite": [0, 1]}),
     ],
 )
 def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):

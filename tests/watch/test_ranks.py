@@ -88,7 +88,7 @@ def test_on_every_layout_that_blame_knows(ranks, name):
     ranks(world_size(name), _beside_blame, name)
 
 
-def peers_of_three(device, name):
+def with_peers(device, name):
     """A job, with the sets of ranks that are peers."""
     job, world = start(device), dist.get_world_size()
     if name in ("hsdp", "fsdp1-hybrid_shard", "ddp", "fsdp2", "fsdp1-full_shard-orig"):
@@ -99,10 +99,10 @@ def peers_of_three(device, name):
         job.options = {"process_group": dist.group.WORLD}
         job.after_backward.append(lambda: average_gradients(job.model.parameters()))
     elif name == "tp":
-        mesh = mesh_of(device, dp=3, tp=2)
+        mesh = mesh_of(device, dp=4, tp=2)
         split_layers(job.model.layers, mesh["tp"])
         shard(job.model, mesh["dp"])
-        return job, [range(0, 6, 2), range(1, 6, 2)]
+        return job, [range(0, 8, 2), range(1, 8, 2)]
     else:
         mesh = mesh_of(device, pp=2, dp=3)
         job = start(device, Net(depth=1 + 2 * mesh["pp"].get_local_rank()))
@@ -115,12 +115,12 @@ def peers_of_three(device, name):
 
 
 def _goes_bad(device, name, log):
-    job, peer_sets = peers_of_three(device, name)
+    job, peer_sets = with_peers(device, name)
     rank, skips, said = dist.get_rank(), [], listen()
     options = {"on_skip": skips.append, "incident_log": log, **job.options}
     clipper = GradClipper(job.model, 1.0, watch_ranks=True, **options)
     optimizer = torch.optim.SGD(job.model.parameters(), lr=1e-3, foreach=False)
-    culprits = [4, 5] if name == "tp" else [dist.get_world_size() - 1]
+    culprits = [6, 7] if name == "tp" else [dist.get_world_size() - 1]
     incidents, stream = [], []
     for step in range(1, 41):
         factor = 1.0
@@ -149,7 +149,7 @@ def _goes_bad(device, name, log):
     return repr(alarm), str(alarm).replace(socket.gethostname(), "node0")
 
 
-LAYOUTS = {"hsdp": 4, "fsdp1-hybrid_shard": 4, "tp": 6, "pipeline": 6, "pipeline in one group": 6}
+LAYOUTS = {"hsdp": 4, "fsdp1-hybrid_shard": 4, "tp": 8, "pipeline": 6, "pipeline in one group": 6}
 LAYOUTS |= dict.fromkeys(["fsdp2", "ddp", "replicate", "by hand", "fsdp1-full_shard-orig"], 3)
 
 

@@ -85,19 +85,20 @@ def drifted(gradients: Gradients, hops: list[Hop], known: Container[Weight] = ()
 def _shards(gradients: Gradients, hops: list[Hop]) -> list[_Shard]:
     """Those of the trainable weights that may have copies. Each is read once."""
     pieces, route = gradients.plan.pieces, gradients.plan.route
-    chosen = [i for i, piece in enumerate(pieces) if _may_have_copies(piece.layout, route.scope)]
-    layouts = [_terms_as_shards(pieces[index].layout) for index in chosen]
+    # Each has a row, read or not, so that which ranks add up rows follows from the layouts alone.
+    layouts = [_terms_as_shards(piece.layout) for piece in pieces]
     if not have_like_shards(gradients, layouts, hops):
         return []
-    values, params = gradients.weights(2.0), gradients.parameters
     maker = Witnesses(route, gradients.device, order=None)
     rows = []
-    for index, layout in zip(chosen, layouts, strict=True):
+    for param, shard, layout in zip(
+        gradients.parameters, gradients.weights(2.0), layouts, strict=True
+    ):
         with modes.no_overrides():
-            shard = values[index] if params[index].requires_grad else None
+            is_compared = param.requires_grad and _may_have_copies(layout, route.scope)
         if shard is not None and shard.is_complex():
             shard = torch.view_as_real(shard.resolve_conj())
-        rows.append(maker.of(shard, layout))
+        rows.append(maker.of(shard if is_compared else None, layout))
     if not rows:
         return []
     table = torch.stack(rows)
@@ -107,11 +108,11 @@ def _shards(gradients: Gradients, hops: list[Hop]) -> list[_Shard]:
     names = distinct_names(gradients.model, pieces, route.scope)
     ties = ties_of(pieces, route.scope)
     shards = []
-    for index, layout, row, whole in zip(chosen, layouts, own, wholes, strict=True):
-        stages, label = ties[index] or ((route.scope.stage,), names[index])
+    for name, tie, layout, row, whole in zip(names, ties, layouts, own, wholes, strict=True):
+        stages, label = tie or ((route.scope.stage,), name)
         weight = Weight(stages, tuple(axis.position for axis in layout.marked), str(label))
         if whole[witness.COUNT]:
-            shards.append(_Shard(weight, names[index], layout, row, whole))
+            shards.append(_Shard(weight, name, layout, row, whole))
     return shards
 
 

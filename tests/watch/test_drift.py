@@ -265,6 +265,34 @@ weight: the copies of this weight have drifted apart; suspect ranks [1]. Load th
     ]
 
 
+def _spoilt_by_the_optimizer(device):
+    model, steps = DDP(nn.Linear(2, 2).to(device)), []
+    clipper = GradClipper(model, math.inf, watch_ranks=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    model(torch.ones(2, device=device)).sum().backward()
+    for _ in range(99):
+        clipper.clip_()
+    optimizer.register_step_post_hook(lambda *_: spoil(model.module.bias, [1]))
+    for incidents in (clipper.step(optimizer).incidents, hundred_clips(clipper)):
+        steps += [each.step for each in incidents]
+    return steps
+
+
+def test_the_weights_are_compared_before_the_optimizers_step(ranks):
+    assert ranks(2, _spoilt_by_the_optimizer) == [[200]] * 2
+
+
+def _only_some_pass_a_weight_with_copies(device):
+    layer = build("fsdp2-tp", device).backward().model.layers[0]
+    extra = [layer.down.bias] if dist.get_rank() < 2 else []
+    return validate([layer.up.weight, *extra], process_group=dist.group.WORLD).problems
+
+
+def test_unlike_lists_hang_nobody_in_the_comparison_of_weights(ranks):
+    for (problem,) in ranks(4, _only_some_pass_a_weight_with_copies, deadline=30):
+        assert "unlike lists" in problem
+
+
 def _reads(device, name):
     """The elements of the weights that the 100th step reads."""
     job = build(name, device).backward()

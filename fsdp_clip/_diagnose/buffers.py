@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base import devices
-from .._kernels.memory import is_ordinary
+from .._kernels.memory import is_freed, is_ordinary
 from .._model.model import Model
 from .._torch.dtensor import local_of
 
@@ -35,4 +35,4 @@ def spoilt_buffers(model: Model) -> list[str]:
 
 def _has_values(shard: Tensor) -> bool:
     is_plain = is_ordinary(shard) and shard.dtype in _DTYPES and not shard.is_meta
-    return is_plain and shard.numel() > 0 and shard.untyped_storage().nbytes() > 0
+    return is_plain and shard.numel() > 0 and not is_freed(shard)

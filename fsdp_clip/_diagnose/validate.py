@@ -88,9 +88,7 @@ def validate(
     route = gradients.plan.route
     check_order(route, order)
     reach = route.everyone or tuple(filter(None, [world()]))
-    if route.between_stages:  # a stage that names fewer groups is reached through the others
-        reach *= 2
-    report = _examine(gradients, order, route.hops(gradients.device, reach))
+    report = _examine(gradients, order, route.hops(gradients.device, reach * route.rounds_to_agree))
     if process_group is None and len(report.ranks) < report.world_size:
         warn_once(
             f"validate has covered only {named(report.ranks)} of {report.world_size}, as the "

@@ -14,7 +14,6 @@ from .._model.model import Model
 from .._ranks.axis import Axis, world_size
 from .blame import Measurement
 from .drift import Weight, drifted
-from .explain import some_of
 from .peers import RankNorms, entry_for
 from .tally import BLOCK, Tally
 
@@ -27,7 +26,6 @@ class Alarm(NamedTuple):
     reason: str
     suspects: dict[int, str]  # each with a sentence
     drifted: list[str]
-    lines: list[str]  # to go before those about the suspects
 
 
 class Watch:
@@ -50,7 +48,7 @@ class Watch:
         self._tally.add(ranks, is_finite)
         alarms = []
         if self._steps % BLOCK == 0 and (off := self._tally.close_block(ranks.peers)):
-            alarms.append(Alarm("rank", off, [], []))
+            alarms.append(Alarm("rank", off, drifted=[]))
         if self._steps % _STEPS_TO_A_COMPARISON == 0 and (alarm := self._compare(gradients)):
             alarms.append(alarm)
         return alarms
@@ -66,7 +64,7 @@ class Watch:
         # Those of one lot share their suspects, and there may be thousands of both.
         ranks = frozenset().union(*{drift.suspects for drift in drifts})
         suspects = dict.fromkeys(ranks, "No majority of the copies agrees with its own.")
-        return Alarm("drift", suspects, names, [f"Drifted ({len(names)}): {some_of(names)}"])
+        return Alarm("drift", suspects, names)
 
 
 def check_ranks_are_known(gradients: Gradients) -> None:

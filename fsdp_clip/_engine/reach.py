@@ -42,8 +42,8 @@ def hops_of(gradients: Gradients) -> list[collectives.Hop]:
 
 
 def hops_to_agree(gradients: Gradients) -> list[collectives.Hop]:
-    """A stage that names fewer groups than the others is reached through them in a second round."""
-    return hops_of(gradients) * (2 if gradients.plan.route.between_stages else 1)
+    """Over these, all ranks end up with the same facts."""
+    return hops_of(gradients) * gradients.plan.route.rounds_to_agree
 
 
 def check_skip_can_reach(gradients: Gradients) -> None:

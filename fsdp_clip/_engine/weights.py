@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._base import devices
 from .._kernels.general import plain_norm
+from .._kernels.memory import is_freed, is_ordinary
 from .._torch.tensors import PLAIN_TYPES
 
 
@@ -20,9 +21,7 @@ def measurable(shard: Tensor, order: float) -> Tensor | None:
     if not is_number or shard.itemsize == 1:  # 8-bit floats have their scales elsewhere
         return None
     if type(shard) in PLAIN_TYPES:
-        # fully_shard frees the memory of the copies that a stale list holds.
-        is_freed = shard.layout is torch.strided and not shard.untyped_storage().nbytes()
-        return None if is_freed and shard.numel() else shard
+        return None if is_ordinary(shard) and is_freed(shard) else shard
     # A subclass may lack an operator, as NF4 does, and says so in any way that it likes.
     with contextlib.suppress(Exception):
         if order <= 0:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._base.devices import move
 from .._diagnose.blame import Measurement
 from .._diagnose.context import plain_context, trainers_step
-from .._diagnose.explain import Explanation, explain
+from .._diagnose.explain import Explanation, explain, some_of
 from .._diagnose.incidents import Incident, append_to_log, reason_for
 from .._diagnose.peers import RankNorms
 from .._diagnose.suspects import SHOWN, accusation
@@ -84,10 +84,12 @@ class Reporter:
     def _explain_alarm(self, gradients: Gradients, alarm: Alarm, ranks: RankNorms) -> Explanation:
         """The averaged gradients tell nothing of such a fault, so their table is not printed."""
         hosts, lines = accusation(alarm.suspects, reach.hops_to_agree(gradients))
+        if alarm.drifted:
+            lines.insert(0, f"Drifted ({len(alarm.drifted)}): {some_of(alarm.drifted)}")
         by_rank = enumerate(zip(ranks.norms.tolist(), ranks.peers.tolist(), strict=True))
         return dataclasses.replace(
             explain(gradients, self._order, None),
-            _table="\n".join([*alarm.lines, *lines]),
+            _table="\n".join(lines),
             rank_norms={rank: norm for rank, (norm, peers) in by_rank if peers},
             suspect_ranks=sorted(alarm.suspects),
             suspect_hosts=hosts,

@@ -18,6 +18,11 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether an ordinary tensor has elements but no memory, as FSDP leaves its gathered copies."""
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether an ordinary tensor fills a stretch of memory, in whatever order of dims."""
     return tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()

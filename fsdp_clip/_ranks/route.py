@@ -53,6 +53,11 @@ class Route(NamedTuple):
     def is_local(self) -> bool:
         return not (self.by_row or self.common or self.between_stages)
 
+    @property
+    def rounds_to_agree(self) -> int:
+        """A stage that names fewer groups than the others is reached through them, in a second."""
+        return 2 if self.between_stages else 1
+
     def device_for(self, axis: Axis, home: torch.device) -> torch.device:
         """Where a tensor from `home` must be for `axis` to carry it, on all its ranks alike."""
         scope = self.scope

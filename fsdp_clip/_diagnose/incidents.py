@@ -54,12 +54,6 @@ class Incident:
         return "\n".join(lines)
 
 
-def reason_for(finite: bool, norm: float, limit: float, loss_scale: float) -> str:
-    if not finite:
-        return "overflow" if loss_scale > 1 else "nonfinite"
-    return "requested" if norm <= limit else "spike"
-
-
 def append_to_log(path: str | os.PathLike[str], incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)

@@ -43,7 +43,7 @@ from . import optimizers as stepping
 from .decide import decide
 from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
-from .record import Outcome, record, stamp_of
+from .record import Attempt, Outcome, record, stamp_of
 from .reporter import Reporter
 from .result import ClipResult
 from .spikes import SpikeRate
@@ -231,8 +231,7 @@ class GradClipper:
             context: This rank's facts about the step, such as its sample ids. They are read only
                 if there is an incident, and go into that.
         """
-        result, _ = self._clip(self._gradients(None, skip), None, skip, context, sync=False)
-        return result
+        return self._apply(self._judge(None, None, skip), context)
 
     @entry_point
     def step(
@@ -250,21 +249,9 @@ class GradClipper:
         optimizers = stepping.as_list(optimizers)
         stepping.check_steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
-        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
-        scaled = scaling.ScaledStep(scaler, optimizers, gradients) if scaler else None
-        # A flag that a fused optimizer copies to the CPU may arrive after it is read.
-        on_one_accelerator = len(gradients.devices) <= 1 and not devices.is_host(gradients.device)
-        sync = not (on_one_accelerator and all(map(stepping.can_skip_on_device, optimizers)))
-        result, skipped = self._clip(gradients, scaled, skip, context, sync)
-        if scaled:
-            scaled.update()
-        # A framework's wrapper would unscale and update once more.
-        with switched_off(scaler) if scaler else contextlib.nullcontext():
-            stepping.step_unless(optimizers, result.skipped if skipped is None else skipped)
-        if scaled:
-            scaled.note_gradients()
-        if self._last:  # fused optimizers write to the gradients
-            self._last = self._last._replace(stamp=stamp_of(gradients))
+        attempt = self._judge(optimizers, scaler, skip)
+        result = self._apply(attempt, context)
+        self._step_unless_skipped(optimizers, scaler, attempt)
         return result
 
     @entry_point
@@ -283,14 +270,13 @@ class GradClipper:
         optimizers = stepping.as_list(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
         scaling.check_caller_can_step(optimizers)
-        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
-        scaled = scaling.ScaledStep(scaler, optimizers, gradients) if scaler else None
-        result, skipped = self._clip(gradients, scaled, skip, context, sync=True)
-        if skipped:
-            for param in gradients.parameters:
+        attempt = self._judge(optimizers, scaler, skip, sync=True)
+        result = self._apply(attempt, context)
+        if attempt.streak:
+            for param in attempt.gradients.parameters:
                 param.grad = None
-        if scaled:
-            scaled.leave_to_caller()
+        if attempt.scaled:
+            attempt.scaled.leave_to_caller()
         return result
 
     @entry_point
@@ -337,7 +323,7 @@ class GradClipper:
         )
 
     def _gradients(
-        self, optimizers: Sequence[Optimizer] | None, skip: object, scaled: bool = False
+        self, optimizers: Sequence[Optimizer] | None, skip: object, scaled: bool
     ) -> Gradients:
         """This step's gradients. Whatever is wrong with the call raises here."""
         held, scope = list(parameters_in(optimizers or ())), Scope.of(*self._process_groups)
@@ -356,28 +342,31 @@ class GradClipper:
             watch.check_ranks_are_known(gradients)
         return gradients
 
-    def _clip(
+    def _judge(
         self,
-        gradients: Gradients,
-        scaled: scaling.ScaledStep | None,
+        optimizers: Sequence[Optimizer] | None,
+        scaler: GradScaler | None,
         skip: bool | Tensor | None,
-        context: Context,
-        sync: bool,
-    ) -> tuple[ClipResult, bool | None]:
-        """Measure, decide, apply. Also returns whether to skip, if it has synced with the host."""
+        sync: bool = False,
+    ) -> Attempt:
+        """Unscale, measure and decide. It syncs with the host if told to, or if it has to."""
+        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
+        scaled = scaling.ScaledStep(scaler, optimizers or (), gradients) if scaler else None
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
-        flag = skip_flag(skip, gradients.device)
-        reporter = self._reporter
+        device, reporter = gradients.device, self._reporter
+        flag = skip_flag(skip, device)
         sync = sync or reporter.reports_skips or self._patience is not None
-        if (sync or reporter.watch) and devices.is_capturing(gradients.device):
+        if optimizers is not None:
+            sync = sync or not stepping.can_skip_on_device(optimizers, gradients)
+        if (sync or reporter.watch) and devices.is_capturing(device):
             raise RuntimeError(
                 "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
                 "step with fused optimizers that have stepped before, and leave out on_skip, "
                 "incident_log, max_consecutive_skips and watch_ranks."
             )
-        self._state.move_to(gradients.device)
+        self._state.move_to(device)
         if scaled:
-            self._try_rules(limit, gradients.device)
+            self._try_rules(limit, device)
             scaled.unscale_()
         replicas: Chain | None = None
         if reporter.is_on or skip is not None:
@@ -388,44 +377,54 @@ class GradClipper:
         entry = watch.own_entry(gradients, own, loss_scale) if reporter.watch and own else ()
         norms = measure(gradients, self._order, flag, replicas, entry)
 
-        outcome = self._settle(norms, limit, gradients.device)
+        outcome = self._settle(norms, limit, device)
         if scaled:
             scaled.report(~outcome.finite)
-        streak = self._read_streak(outcome) if sync else None
-        if not sync and self._skip_above is not None and devices.is_host(gradients.device):
-            self._read_streak(outcome)  # for the rate of spikes, as it is free
-        result = outcome.result
-        if reporter.is_on or streak:
-            self._last = None  # `on_skip` may call `explain`, or raise
-            with scaled.updating_on_error() if scaled else contextlib.nullcontext():
-                if reporter.is_on:
-                    result = reporter.after_step(
-                        gradients,
-                        norms,
-                        outcome,
-                        is_skipped=bool(streak),
-                        own=own,
-                        loss_scale=loss_scale,
-                        context=context,
-                    )
-                self._check_patience(streak or 0, result)
+        streak = is_spike = None
+        if sync:
+            streak, is_spike = self._read_streak(outcome)
+        elif self._skip_above is not None and devices.is_host(device):
+            _, is_spike = self._read_streak(outcome)  # as it is free
+        return Attempt(gradients, scaled, limit, own, norms, outcome, streak, is_spike)
 
+    def _apply(self, attempt: Attempt, context: Context) -> ClipResult:
+        """Report, and scale the gradients."""
+        gradients, scaled, outcome = attempt.gradients, attempt.scaled, attempt.outcome
+        if attempt.is_spike is not None:
+            self._spikes.add(attempt.is_spike)
+        self._last = None  # `on_skip` may call `explain`, or raise
+        with scaled.updating_on_error() if scaled else contextlib.nullcontext():
+            result = self._reporter.after_step(attempt, context)
+            self._check_patience(attempt.streak or 0, result)
         if self._groups:
             scale_groups_(gradients, outcome.scales)
-        elif not only_measures(limit):
+        elif not only_measures(attempt.limit):
             scale_(gradients.batches, outcome.scales)
-        self._last = _LastStep(result, stamp_of(gradients), norms.own)
-        return result, None if streak is None else streak > 0
+        self._last = _LastStep(result, stamp_of(gradients), attempt.norms.own)
+        return result
 
-    def _read_streak(self, outcome: Outcome) -> int:
-        """How many steps in a row have been skipped. This is the step's one host sync."""
+    def _step_unless_skipped(
+        self, optimizers: Sequence[Optimizer], scaler: GradScaler | None, attempt: Attempt
+    ) -> None:
+        skipped = attempt.outcome.result.skipped if attempt.streak is None else attempt.streak > 0
+        if attempt.scaled:
+            attempt.scaled.update()
+        # A framework's wrapper would unscale and update once more.
+        with switched_off(scaler) if scaler else contextlib.nullcontext():
+            stepping.step_unless(optimizers, skipped)
+        if attempt.scaled:
+            attempt.scaled.note_gradients()
+        if self._last:  # fused optimizers write to the gradients
+            self._last = self._last._replace(stamp=stamp_of(attempt.gradients))
+
+    def _read_streak(self, outcome: Outcome) -> tuple[int, bool | None]:
+        """`streak` and `is_spike` of an `Attempt`. This is the step's one host sync."""
         streak = self._state.consecutive_skips()
         if self._skip_above is None:
-            return int(streak)
+            return int(streak), None
         is_spike = outcome.finite & (outcome.result.total_norm > outcome.skip_limit)
         count, was_spike = divmod(int(2 * streak + is_spike), 2)
-        self._spikes.add(bool(count and was_spike))
-        return count
+        return count, bool(count and was_spike)
 
     def _settle(self, norms: Norms, limit: limits.Limit, device: torch.device) -> Outcome:
         """Decide, and enter the decision in the state."""

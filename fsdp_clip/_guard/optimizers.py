@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from .._base import devices
 from .._base.warn import warn_once
+from .._engine.gradients import Gradients
 from .._model.model import Model
 from .._torch.optimizer_wrappers import is_container, layers_of, members_of, report_outcome, step_of
 
@@ -69,8 +71,11 @@ def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool) -> None:
     )
 
 
-def can_skip_on_device(optimizer: Optimizer) -> bool:
-    return all(map(_obeys_found_inf, members_of(optimizer)))
+def can_skip_on_device(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool:
+    # A flag that a fused optimizer copies to the CPU may arrive after it is read.
+    if len(gradients.devices) > 1 or devices.is_host(gradients.device):
+        return False
+    return all(_obeys_found_inf(member) for each in optimizers for member in members_of(each))
 
 
 def _obeys_found_inf(optimizer: Optimizer) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._diagnose.blame import Measurement
 from .._engine.buffer import Columns
 from .._engine.gradients import Gradients
 from .._engine.measure import Norms
@@ -16,7 +17,9 @@ from .._kernels.batch import Form
 from .._torch import modes
 from .._torch.tensors import version_of
 from .decide import Decision
+from .limits import Limit
 from .result import ByLabel, ClipResult
+from .scaling import ScaledStep
 from .state import State
 
 _SAMPLE = 16
@@ -34,6 +37,19 @@ class Outcome(NamedTuple):
         """Its number from 1, skipped steps included. This costs a host sync."""
         accepted, skipped, _, _ = self.result._counts.tolist()
         return accepted + skipped
+
+
+class Attempt(NamedTuple):
+    """A step that has been decided, but not yet reported or applied. It dies with the call."""
+
+    gradients: Gradients
+    scaled: ScaledStep | None
+    limit: Limit
+    own: Measurement | None  # from `blame`
+    norms: Norms
+    outcome: Outcome
+    streak: int | None  # the steps that were skipped in a row, if the host has looked
+    is_spike: bool | None  # likewise, if there is a `skip_above`
 
 
 def record(

@@ -14,20 +14,18 @@ import torch
 from torch import Tensor
 
 from .._base.devices import move
-from .._diagnose.blame import Measurement
 from .._diagnose.context import plain_context, trainers_step
 from .._diagnose.explain import Explanation, explain, some_of
-from .._diagnose.incidents import Incident, append_to_log, reason_for
+from .._diagnose.incidents import Incident, append_to_log
 from .._diagnose.peers import RankNorms
 from .._diagnose.suspects import SHOWN, accusation
 from .._diagnose.watch import Alarm, Watch
 from .._engine import reach
 from .._engine.gradients import Gradients
-from .._engine.measure import Norms
 from .._ranks import exchange
 from .._ranks.axis import this_rank
 from .._ranks.collectives import Hop
-from .record import Outcome
+from .record import Attempt
 from .result import ClipResult
 
 _RECENT = 32  # steps before an incident, whose norms it has
@@ -46,40 +44,31 @@ class Reporter:
         self.watch = Watch() if watch_ranks else None
         self.reports_skips = on_skip is not None or log is not None
         self.is_on = self.reports_skips or self.watch is not None
-        # They stay on the device until there is an incident. The last is this step's.
-        self._totals: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT + 1)
+        self._recent: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT)  # on the device
 
-    def after_step(
-        self,
-        gradients: Gradients,
-        norms: Norms,
-        outcome: Outcome,
-        *,
-        is_skipped: bool,
-        own: Measurement | None,
-        loss_scale: Tensor | None,
-        context: object,
-    ) -> ClipResult:
+    def after_step(self, attempt: Attempt, context: object) -> ClipResult:
         """The step's result, with the ranks' norms and the incidents. Every rank must call this."""
-        self._totals.append((norms.total, norms.dtype))
-        result, found = outcome.result, []
-        if is_skipped and self.reports_skips:
-            scale = 1 if loss_scale is None else loss_scale.item()
-            norm, limit = result.total_norm.item(), float(outcome.skip_limit)
-            reason = reason_for(bool(outcome.finite), norm, limit, scale)
-            found.append(self._incident(outcome, reason, explain(gradients, self._order, own)))
+        gradients, norms, result = attempt.gradients, attempt.norms, attempt.outcome.result
+        found = []
+        if attempt.streak and self.reports_skips:
+            found.append(self._incident(attempt, reason_of(attempt), self.explain(attempt)))
         if self.watch and norms.entries is not None:
             ranks = RankNorms.of(norms.entries)
             result = dataclasses.replace(result, rank_norms=ranks.norms, _peers=ranks.peers)
-            for alarm in self.watch.after_step(gradients, ranks, outcome.finite):
+            for alarm in self.watch.after_step(gradients, ranks, attempt.outcome.finite):
                 explanation = self._explain_alarm(gradients, alarm, ranks)
-                found.append(self._incident(outcome, alarm.reason, explanation, skipped=False))
+                found.append(self._incident(attempt, alarm.reason, explanation, skipped=False))
+        if self.is_on:
+            self._recent.append((norms.total, norms.dtype))
         if found:
             hops = reach.hops_to_agree(gradients)
             _add_context(found, context, hops)
             self._announce(found, hops)
             result.incidents.extend(found)
         return result
+
+    def explain(self, attempt: Attempt) -> Explanation:
+        return explain(attempt.gradients, self._order, attempt.own)
 
     def _explain_alarm(self, gradients: Gradients, alarm: Alarm, ranks: RankNorms) -> Explanation:
         """The averaged gradients tell nothing of such a fault, so their table is not printed."""
@@ -97,10 +86,12 @@ class Reporter:
         )
 
     def _incident(
-        self, outcome: Outcome, reason: str, explanation: Explanation, skipped: bool = True
+        self, attempt: Attempt, reason: str, explanation: Explanation, skipped: bool = True
     ) -> Incident:
+        norms, outcome = attempt.norms, attempt.outcome
         device, limit = outcome.finite.device, float(outcome.skip_limit)
-        totals = [move(total.to(dtype), device) for total, dtype in self._totals]
+        steps = *self._recent, (norms.total, norms.dtype)
+        totals = [move(total.to(dtype), device) for total, dtype in steps]
         *recent_norms, norm = torch.stack(totals).tolist()
         return Incident(outcome.step(), reason, norm, limit, explanation, skipped, recent_norms)
 
@@ -117,6 +108,14 @@ class Reporter:
                     append_to_log(self.log, incident)
                 if is_lowest and not incident.skipped:
                     _logger.warning("%s", incident)
+
+
+def reason_of(attempt: Attempt) -> str:
+    """Why it was skipped."""
+    outcome, scaled = attempt.outcome, attempt.scaled
+    if not outcome.finite:
+        return "overflow" if scaled and scaled.loss_scale.item() > 1 else "nonfinite"
+    return "requested" if outcome.result.total_norm.item() <= float(outcome.skip_limit) else "spike"
 
 
 def _add_context(found: list[Incident], context: object, hops: list[Hop]) -> None:

@@ -153,10 +153,10 @@ def run_case(case, device, seconds, progress):
         for _ in range(10):
             trial.call()
     for _ in range(2):  # to warm up
-        start = time.perf_counter()
+        begun = time.perf_counter()
         for trial in trials:
             trial.time()
-    round_time = torch.tensor(time.perf_counter() - start, device=device)
+    round_time = torch.tensor(time.perf_counter() - begun, device=device)
     dist.all_reduce(round_time, dist.ReduceOp.MAX)
     rounds = max(5, min(400, int(seconds / round_time.item())))
     order = random.Random(0)
@@ -202,6 +202,26 @@ def hardware(device):
     return f"{next(names, platform.processor())}, {os.cpu_count()} cores"
 
 
+def start(backend):
+    enough_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    backend, device = backend or ("nccl" if enough_gpus else "gloo"), torch.device("cpu")
+    if backend == "nccl":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    torch.set_num_threads(1)
+    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # about the peers
+    warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # on one rank
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is chatty
+    dist.init_process_group(backend)
+    return device
+
+
+def finish():
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
+
+
 def main():
     every = SPEED | LAYOUTS
     parser = argparse.ArgumentParser(description=__doc__)
@@ -219,23 +239,14 @@ def main():
     if world % 4 and set(args.cases) & set(LAYOUTS):
         parser.error(f"{', '.join(LAYOUTS)} need a multiple of four ranks")
 
-    enough_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    backend, device = args.backend or ("nccl" if enough_gpus else "gloo"), torch.device("cpu")
-    if backend == "nccl":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    torch.set_num_threads(1)
-    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # about the peers
-    warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`")  # on one rank
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts memory is chatty
-    dist.init_process_group(backend)
+    device = start(args.backend)
     leader = dist.get_rank() == 0
 
     def say(text):
         if leader:
             print(text, flush=True)
 
-    setup = f"torch {torch.__version__}, {world} {backend} ranks, {hardware(device)}"
+    setup = f"torch {torch.__version__}, {world} {dist.get_backend()} ranks, {hardware(device)}"
     say(f"{setup}\nratio: this row's time over the first row's, median [quartiles]\n")
     clocks = "".join(f"{clock:>10}{'ratio':>7}{'':16}" for clock in ("CPU ms", "wall ms"))
     say(f"{'':24}{clocks}{'collectives':>11}{'extra MiB':>11}{'error':>9}")
@@ -255,9 +266,7 @@ def main():
         gc.collect()
     if leader and args.json:
         args.json.write_text(json.dumps({"setup": setup, "cases": results}, indent=1) + "\n")
-    dist.barrier()
-    dist.destroy_process_group()
-    time.sleep(0.1)  # or gloo may abort the exit: see docs/errors.md
+    finish()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 def entry_point(function: _F) -> _F:
     """Run without autograd, autocast or torch.compile, in a named range of the profiler."""
-    name = f"fsdp_clip::{function.__qualname__}"
+    name = f"fsdp_clip::{function.__qualname__.replace('._', '.')}"
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ from .buffers import spoilt_buffers
 from .suspects import NOBODY, verdict
 
 _LONGEST_NAME = 100
+ORIGIN_HINT = "<- probably began here"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Explanation:
     suspect_hosts: list[str] = field(default_factory=list)
     nonfinite_buffers: list[str] = field(default_factory=list)  # such as BatchNorm's statistics
     drifted: list[str] = field(default_factory=list)  # weights whose copies differ
+    # These need a closure, and a fault that repeats.
+    first_module: str | None = None  # where finite values first became non-finite; "" is the root
+    phase: str | None = None  # in its "forward" or its "backward"
+    micro_batch: int | None = None  # which of the model's forwards, from 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
         lists = "suspect_ranks", "suspect_hosts", "nonfinite_buffers", "drifted"
@@ -192,7 +197,7 @@ def _table(
 
     rows = [("parameter", "norm", "share")]
     for index, (name, norm) in enumerate(list(nonfinite.items())[:top]):
-        rows.append((printable(name), str(norm), "" if index else "<- probably began here"))
+        rows.append((printable(name), str(norm), "" if index else ORIGIN_HINT))
     if len(nonfinite) > top:
         rows.append((f"({len(nonfinite) - top} more that are not finite)", "", ""))
     for (name, norm), part in zip(finite[:top], parts, strict=False):

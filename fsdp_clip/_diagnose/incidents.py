@@ -1,4 +1,4 @@
-"""The report of a skipped step or a faulty rank, and the file that keeps such reports."""
+"""The report of a bad step or a faulty rank, and the file that keeps such reports."""
 
 from __future__ import annotations
 
@@ -21,22 +21,28 @@ _REASONS = {
     "rank": "a rank's own gradient is off, step after step",
     "drift": "copies of a weight differ between ranks",
 }
+_REPLAYS = {
+    None: "",
+    "vanished": " It vanished in a second run, so the step was taken. Suspect the hardware.",
+    "repeated": " It repeated in a second run.",
+}
 _LONGEST_CONTEXT = 160  # in a printed report
 
 
 @dataclass
 class Incident:
-    """A skipped step or a faulty rank, in plain Python values. It prints as a short report."""
+    """A bad step or a faulty rank, in plain Python values. It prints as a short report."""
 
     step: int  # from 1, skips included; `on_skip` may put the loop's own number here for the log
     reason: str  # "nonfinite", "overflow", "spike" or "requested"; or else "rank" or "drift"
     total_norm: float
     limit: float  # the threshold of `skip_above`, or inf
     explanation: Explanation
-    skipped: bool = True  # False for "rank" and "drift", which skip nothing
+    skipped: bool = True  # False for "rank" and "drift", and for a fault that has vanished
     recent_norms: list[float] = field(default_factory=list)  # of the steps before, oldest first
     context: dict[str, Any] = field(default_factory=dict)  # this rank's
     suspect_contexts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
+    replay: str | None = None  # "vanished" or "repeated", if a closure has run the step again
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
         added = {"skipped": True, "recent_norms": [], "context": {}, "suspect_contexts": {}}
@@ -45,7 +51,8 @@ class Incident:
     def __str__(self) -> str:
         what = "was skipped" if self.skipped else "showed a fault"
         why = _REASONS[self.reason].format(norm=self.total_norm, limit=self.limit)
-        lines = [f"Step {self.step} {what} ({self.reason}): {why}.", str(self.explanation)]
+        title = f"Step {self.step} {what} ({self.reason}): {why}.{_REPLAYS[self.replay]}"
+        lines = [title, str(self.explanation)]
         for rank, context in self.suspect_contexts.items():
             text = json.dumps(context, default=str)  # whose escapes keep it on one line
             if len(text) > _LONGEST_CONTEXT:

@@ -37,6 +37,7 @@ from .._ranks.axis import Group, this_rank, world_size
 from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
+from .._torch.modes import never_compiled
 from .._torch.scaler import switched_off
 from . import limits, on_host, scaling
 from . import optimizers as stepping
@@ -45,6 +46,7 @@ from .limits import MaxNorm, SkipAbove
 from .optimizers import Optimizers
 from .record import Attempt, Outcome, record, stamp_of
 from .reporter import Reporter
+from .rerun import Closure, Rerun
 from .result import ClipResult
 from .spikes import SpikeRate
 from .state import State
@@ -155,6 +157,7 @@ class GradClipper:
         self._last: _LastStep | None = None
         self._tried: tuple[object, ...] = ()
         self._spikes = SpikeRate()
+        self._rerun = Rerun()
         self._use_labels(None)
 
     def _agree_on(self, labels: Labels, scope: Scope) -> None:
@@ -233,7 +236,7 @@ class GradClipper:
         """
         return self._apply(self._judge(None, None, skip), context)
 
-    @entry_point
+    @never_compiled
     def step(
         self,
         optimizers: Optimizers,
@@ -241,11 +244,28 @@ class GradClipper:
         *,
         skip: bool | Tensor | None = None,
         context: Context = None,
+        closure: Closure | None = None,
     ) -> ClipResult:
         """Unscale, clip, step every optimizer or none, and update the scaler.
 
-        `zero_grad` and the scheduler stay with the caller.
+        The scheduler stays with the caller, and without a closure so does `zero_grad`.
+
+        Args:
+            closure: It runs all of this step's forwards and backwards. If the step is bad, it is
+                called once more, and must use the same data. That costs one host sync a step.
         """
+        if closure is not None:
+            return self._rerun.step(self, closure, optimizers, scaler, skip, context)
+        return self._step(optimizers, scaler, skip, context)
+
+    @entry_point
+    def _step(
+        self,
+        optimizers: Optimizers,
+        scaler: GradScaler | None,
+        skip: bool | Tensor | None,
+        context: Context,
+    ) -> ClipResult:
         optimizers = stepping.as_list(optimizers)
         stepping.check_steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
@@ -387,14 +407,16 @@ class GradClipper:
             _, is_spike = self._read_streak(outcome)  # as it is free
         return Attempt(gradients, scaled, limit, own, norms, outcome, streak, is_spike)
 
-    def _apply(self, attempt: Attempt, context: Context) -> ClipResult:
-        """Report, and scale the gradients."""
+    def _apply(
+        self, attempt: Attempt, context: Context, known: Incident | None = None
+    ) -> ClipResult:
+        """Report, and scale the gradients. `known` is the step's incident, if it has been made."""
         gradients, scaled, outcome = attempt.gradients, attempt.scaled, attempt.outcome
         if attempt.is_spike is not None:
             self._spikes.add(attempt.is_spike)
         self._last = None  # `on_skip` may call `explain`, or raise
         with scaled.updating_on_error() if scaled else contextlib.nullcontext():
-            result = self._reporter.after_step(attempt, context)
+            result = self._reporter.after_step(attempt, context, known)
             self._check_patience(attempt.streak or 0, result)
         if self._groups:
             scale_groups_(gradients, outcome.scales)

@@ -220,12 +220,20 @@ class Ledger:
 
     def record(self, optimizers: Sequence[Optimizer], overflow: Tensor, stepped: bool) -> None:
         """Give the scaler the verdict of all ranks in place of this rank's own."""
-        layers = [layer for each in optimizers for layer in layers_of(each)]
-        for key in layers or [self.scaler]:
+        for key in self._keys_of(optimizers):
             # An earlier call may have dropped the gradients that overflowed.
             earlier = internals.verdicts_on(self.scaler, key) if id(key) in self._clipped else []
             internals.record(self.scaler, key, _any([overflow, *earlier]), stepped)
             self._clipped.add(id(key))
+
+    def forget(self, optimizers: Sequence[Optimizer]) -> None:
+        """Undo `record`."""
+        for key in self._keys_of(optimizers):
+            internals.forget(self.scaler, key)
+            self._clipped.discard(id(key))
+
+    def _keys_of(self, optimizers: Sequence[Optimizer]) -> list[Any]:
+        return [layer for each in optimizers for layer in layers_of(each)] or [self.scaler]
 
     def _take_over(self, optimizer: Optimizer) -> bool:
         """If we have unscaled the gradients of `optimizer`, tell the scaler so."""

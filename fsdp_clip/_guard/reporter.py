@@ -44,31 +44,36 @@ class Reporter:
         self.watch = Watch() if watch_ranks else None
         self.reports_skips = on_skip is not None or log is not None
         self.is_on = self.reports_skips or self.watch is not None
+        self.keeps_norms = self.is_on  # a closure turns this on too
         self._recent: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT)  # on the device
 
-    def after_step(self, attempt: Attempt, context: object) -> ClipResult:
+    def after_step(self, attempt: Attempt, context: object, known: Incident | None) -> ClipResult:
         """The step's result, with the ranks' norms and the incidents. Every rank must call this."""
         gradients, norms, result = attempt.gradients, attempt.norms, attempt.outcome.result
-        found = []
-        if attempt.streak and self.reports_skips:
-            found.append(self._incident(attempt, reason_of(attempt), self.explain(attempt)))
+        found = [known] if known else []
+        if not known and attempt.streak and self.reports_skips:
+            found.append(self.incident_of(attempt, self.explain(attempt), context))
         if self.watch and norms.entries is not None:
             ranks = RankNorms.of(norms.entries)
             result = dataclasses.replace(result, rank_norms=ranks.norms, _peers=ranks.peers)
             for alarm in self.watch.after_step(gradients, ranks, attempt.outcome.finite):
                 explanation = self._explain_alarm(gradients, alarm, ranks)
-                found.append(self._incident(attempt, alarm.reason, explanation, skipped=False))
-        if self.is_on:
+                found.append(
+                    self._incident(attempt, alarm.reason, explanation, context, skipped=False)
+                )
+        if self.keeps_norms:
             self._recent.append((norms.total, norms.dtype))
         if found:
-            hops = reach.hops_to_agree(gradients)
-            _add_context(found, context, hops)
-            self._announce(found, hops)
+            self._announce(found, reach.hops_to_agree(gradients))
             result.incidents.extend(found)
         return result
 
     def explain(self, attempt: Attempt) -> Explanation:
         return explain(attempt.gradients, self._order, attempt.own)
+
+    def incident_of(self, attempt: Attempt, explanation: Explanation, context: object) -> Incident:
+        """Of one that is to be skipped. Every rank must call this."""
+        return self._incident(attempt, reason_of(attempt), explanation, context, skipped=True)
 
     def _explain_alarm(self, gradients: Gradients, alarm: Alarm, ranks: RankNorms) -> Explanation:
         """The averaged gradients tell nothing of such a fault, so their table is not printed."""
@@ -86,14 +91,22 @@ class Reporter:
         )
 
     def _incident(
-        self, attempt: Attempt, reason: str, explanation: Explanation, skipped: bool = True
+        self,
+        attempt: Attempt,
+        reason: str,
+        explanation: Explanation,
+        context: object,
+        skipped: bool,
     ) -> Incident:
         norms, outcome = attempt.norms, attempt.outcome
         device, limit = outcome.finite.device, float(outcome.skip_limit)
         steps = *self._recent, (norms.total, norms.dtype)
         totals = [move(total.to(dtype), device) for total, dtype in steps]
         *recent_norms, norm = torch.stack(totals).tolist()
-        return Incident(outcome.step(), reason, norm, limit, explanation, skipped, recent_norms)
+        step, own = trainers_step(context) or outcome.step(), plain_context(context)
+        suspects, hops = explanation.suspect_ranks[:SHOWN], reach.hops_to_agree(attempt.gradients)
+        theirs = _contexts_of(suspects, own, hops) if suspects else {}
+        return Incident(step, reason, norm, limit, explanation, skipped, recent_norms, own, theirs)
 
     def _announce(self, found: list[Incident], hops: list[Hop]) -> None:
         """Every rank calls `on_skip`, after the last collective. The lowest one writes the logs."""
@@ -116,15 +129,6 @@ def reason_of(attempt: Attempt) -> str:
     if not outcome.finite:
         return "overflow" if scaled and scaled.loss_scale.item() > 1 else "nonfinite"
     return "requested" if outcome.result.total_norm.item() <= float(outcome.skip_limit) else "spike"
-
-
-def _add_context(found: list[Incident], context: object, hops: list[Hop]) -> None:
-    own = plain_context(context)
-    for incident in found:
-        incident.step = trainers_step(context) or incident.step
-        incident.context = dict(own)
-        if suspects := incident.explanation.suspect_ranks[:SHOWN]:
-            incident.suspect_contexts = _contexts_of(suspects, own, hops)
 
 
 def _contexts_of(

@@ -58,6 +58,7 @@ class ClipResult:
     rank_norms: Tensor = _NO_RANKS  # each rank's own, by global rank; empty without `watch_ranks`
     incidents: list[Incident] = field(default_factory=list)  # those that this step has reported
     _peers: Tensor | None = field(default=None, repr=False)  # as in `RankNorms`
+    loss: Any = None  # what the closure last returned
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"scales": {}, "incidents": [], **state})  # earlier releases lack them

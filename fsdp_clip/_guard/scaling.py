@@ -96,6 +96,10 @@ class ScaledStep:
             self.note_gradients()
             raise
 
+    def take_back(self) -> None:
+        """The gradients are dropped, and the same optimizers get new ones in this round."""
+        self._ledger.forget(self._optimizers)
+
     def leave_to_caller(self) -> None:
         """The caller steps through the scaler, and updates it."""
         self._ledger.record(self._optimizers, self._overflow, stepped=False)

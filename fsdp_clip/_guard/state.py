@@ -52,6 +52,9 @@ class State:
     def skip_rule(self) -> RuleState:
         return self._states["skip_above"]
 
+    def tensors(self) -> list[Tensor]:
+        return [self.counts, *self.clip_rule.values(), *self.skip_rule.values()]
+
     def use(self, option: str, value: object) -> None:
         """Take `value` for `option`. A rule goes on from the state of another one of its kind."""
         rule = value if isinstance(value, Rule) else None

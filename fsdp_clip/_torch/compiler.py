@@ -28,6 +28,23 @@ def run_when_traced(function: _F) -> _F:
     return function
 
 
+def is_compiled(function: Any) -> bool:
+    """Whether it comes from torch.compile, and not from torch.compiler.disable."""
+    is_wrapped = hasattr(function, "_torchdynamo_orig_callable")
+    return is_wrapped and not hasattr(function, "_torchdynamo_disable")
+
+
+def is_compiled_module(module: Any) -> bool:
+    """By torch.compile on it or on its forward, or by its own `compile`."""
+    return module._compiled_call_impl is not None or is_compiled(getattr(module, "forward", None))
+
+
+def nothing_anew() -> Any:
+    """A context in which compiled code runs where it still fits, and all other code eagerly."""
+    is_off = torch._dynamo.eval_frame._stance.stance == "force_eager"
+    return torch.compiler.set_stance("force_eager" if is_off else "eager_on_recompile")
+
+
 def real_object(argument: Any) -> Any:
     """Such a function is handed groups and meshes in a wrapper."""
     return argument.real_obj if type(argument).__name__ == "FakeScriptObject" else argument

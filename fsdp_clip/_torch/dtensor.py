@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from types import NoneType, SimpleNamespace
 from typing import Any
@@ -65,6 +66,12 @@ def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: An
     if mesh is not None:
         setattr(tensor, LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
     return tensor
+
+
+def own_random_states() -> dict[str, Tensor]:
+    """The table in which older releases keep DTensor's. Later ones use the device's generator."""
+    tracker = getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None)
+    return getattr(tracker, "rng_states", {})
 
 
 def order_of_terms(placement: Any) -> float:

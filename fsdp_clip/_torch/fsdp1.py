@@ -67,6 +67,26 @@ def any_unreduced(flats: list[Any]) -> bool:
     return any(flat.grad is not None for flat in flats if flat._post_backward_called)
 
 
+def drop_unreduced(units: list[Any]) -> None:
+    for flat in flats_of(units):
+        flat.grad = None
+        vars(flat).pop("_saved_grad_shard", None)
+
+
+def abandon_pass(units: list[Any]) -> None:
+    """End it as a backward would that had reached no parameter."""
+    from torch.distributed.fsdp._runtime_utils import _post_backward_final_callback
+
+    if not busy_states(units):
+        return
+    drop_unreduced(units)
+    for flat in flats_of(units):
+        flat._post_backward_called = False
+    for unit in units:
+        if unit._is_root:
+            _post_backward_final_callback(unit, unit)
+
+
 def has_gradient(flat: Any) -> bool:
     """During a backward, the gradient so far lies on the side. Only `blame` needs to know."""
     return flat.grad is not None or hasattr(flat, "_saved_grad_shard")

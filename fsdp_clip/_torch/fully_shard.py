@@ -49,6 +49,27 @@ def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: l
     return bool(waiting)
 
 
+def drop_unreduced(units: Sequence[Any]) -> None:
+    """Empty those three places."""
+    for group in (group for unit in units for group in param_groups(unit)):
+        group._partial_reduce_output = None
+        for param in unsharded_parameters([group]):
+            if param is not None:
+                param.grad = None
+        for record in accumulating_parameters([group]):
+            record.unsharded_accumulated_grad = None
+
+
+def abandon_pass(units: Sequence[Any]) -> None:
+    """Older releases have no way to. Their next step is then as it would be without us."""
+    for unit in units:
+        state = unit._get_fsdp_state()
+        if state._is_root and hasattr(unit, "reset_iter_state"):
+            shared = state._state_ctx
+            if shared.iter_forward_root or shared.post_backward_final_callback_queued:
+                unit.reset_iter_state()
+
+
 def wait_for_reductions(groups: Sequence[Any]) -> None:
     """Do the waiting that a backward leaves out after `set_is_last_backward(False)`."""
     for group in [group for group in groups if group._post_reduce_event is not None]:

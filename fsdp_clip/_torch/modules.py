@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -33,6 +36,11 @@ def parameters_of(module: nn.Module) -> Table:
     return dict(module._parameters.items())
 
 
+def buffers_of(module: nn.Module) -> Table:
+    """Its own table, and no copy."""
+    return module._buffers
+
+
 def tables_of(modules: list[nn.Module]) -> list[Table]:
     """The modules' own tables: for each, that of its children and that of its parameters."""
     tables = []
@@ -46,3 +54,20 @@ def tables_of(modules: list[nn.Module]) -> list[Table]:
 def scripted_tables_of(modules: list[nn.Module]) -> list[Table]:
     """The same for TorchScript, whose tables are no dicts."""
     return [read(module) for module in modules for read in (children_of, parameters_of)]
+
+
+@contextlib.contextmanager
+def calling_through(module: nn.Module, outer: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `module(...)` is `outer(call, ...)`, where `call` runs its hooks and its forward.
+
+    Hooks of our own would lie inside what `module.compile()` has compiled, and void it.
+    """
+    name = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+    attributes, own = vars(module), vars(module).get(name)
+    attributes[name] = functools.partial(outer, getattr(module, name))
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if own is not None:
+            attributes[name] = own

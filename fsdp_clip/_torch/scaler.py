@@ -72,6 +72,10 @@ def record(scaler: Any, optimizer: object, found_inf: Tensor, stepped: bool) -> 
     }
 
 
+def forget(scaler: Any, optimizer: object) -> None:
+    del scaler._per_optimizer_states[id(optimizer)]
+
+
 @contextlib.contextmanager
 def switched_off(scaler: Any) -> Iterator[None]:
     """Inside, `scaler.step` only steps, and `unscale_` and `update` do nothing."""

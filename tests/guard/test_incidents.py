@@ -300,7 +300,7 @@ parameter        norm   share
     assert line.pop("time").endswith("+00:00")
     assert_expected_inline(
         json.dumps(line),
-        """{"step": 1, "reason": "nonfinite", "total_norm": "nan", "limit": "inf", "skipped": true, "recent_norms": [], "context": {}, "suspect_contexts": {}, "nonfinite": ["0.w", "1.w"], "largest": [["3.w", 4.0], ["2.w", 3.0]], "origin": "1.w", "rank_norms": {}, "suspect_ranks": [], "suspect_hosts": [], "drifted": []}""",
+        """{"step": 1, "reason": "nonfinite", "total_norm": "nan", "limit": "inf", "skipped": true, "recent_norms": [], "context": {}, "suspect_contexts": {}, "replay": null, "nonfinite": ["0.w", "1.w"], "largest": [["3.w", 4.0], ["2.w", 3.0]], "origin": "1.w", "rank_norms": {}, "suspect_ranks": [], "suspect_hosts": [], "drifted": [], "first_module": null, "phase": null, "micro_batch": null}""",
     )
 
 

@@ -1,0 +1,208 @@
+"""Save the modules' buffers before every step, so that a bad one can be undone.
+
+Note [Constant buffers]
+  Small buffers are copied in every step. A large one, such as a rotary table, is mostly constant,
+  and is copied again only when its version counter has moved. But a write through `.data`, or by
+  BatchNorm's kernel, moves no counter. So a large buffer is compared with its copy after its first
+  step, and if it has changed unseen, it is treated like a small one from then on.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.warn import warn_once
+from ..._kernels.memory import is_freed, is_ordinary
+from ..._torch.dtensor import local_of
+from ..._torch.modules import buffers_of
+from ..._torch.tensors import version_of
+
+_LARGE = 2**16  # bytes
+_STATISTICS = ("running_mean", "running_var")  # constant only while their module is in eval mode
+
+
+class SavedBuffers:
+    """It lasts as long as its clipper."""
+
+    def __init__(self) -> None:
+        self._owners: list[_Owner] = []
+        self._joined: list[_Joined] = []
+        self._kept: dict[int, _Kept] = {}  # by the id of the buffer, which each holds
+
+    def save(self, roots: list[nn.Module]) -> None:
+        modules = dict.fromkeys(module for root in roots for module in root.modules())
+        self._owners = [_Owner.of(module) for module in modules if buffers_of(module)]
+        named = {id(b): (name, b) for owner in self._owners for name, b in owner.buffers.items()}
+        earlier, self._kept = self._kept, {}
+        by_kind: dict[object, list[Tensor]] = defaultdict(list)
+        for key, (name, buffer) in named.items():
+            if buffer is None or not _has_values(shard := local_of(buffer)):
+                continue
+            if not _is_plain(shard) or (shard.nbytes > _LARGE and name not in _STATISTICS):
+                self._kept[key] = earlier.get(key) or _Kept(name, buffer)
+                self._kept[key].refresh()
+            else:
+                by_kind[shard.device, shard.dtype].append(shard)
+        self._joined = list(map(_Joined.of, by_kind.values()))
+
+    def check_new_ones(self) -> None:
+        """Call this after the closure. A large buffer that is new costs one host sync."""
+        if unchecked := [kept for kept in self._kept.values() if not kept.is_checked]:
+            present = {id(b) for owner in self._owners for b in buffers_of(owner.module).values()}
+            for kept in unchecked:
+                if id(kept.buffer) in present:  # and not one that every step replaces
+                    kept.check()
+
+    def restore(self) -> None:
+        """Only what has changed is written to, as constants may be expanded or read-only."""
+        for owner in self._owners:
+            owner.restore()
+        for joined in self._joined:
+            joined.restore()
+        for kept in self._kept.values():
+            kept.restore()
+
+    def release(self) -> None:
+        """Let go of all but the copies of the large ones."""
+        self._owners, self._joined = [], []
+
+
+class _Owner(NamedTuple):
+    """A module with buffers, which it may replace by assigning to them."""
+
+    module: nn.Module
+    buffers: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> _Owner:
+        return cls(module, dict(buffers_of(module).items()), dict(vars(module)))
+
+    def restore(self) -> None:
+        table = buffers_of(self.module)
+        replaced = [n for n, old in self.buffers.items() if n not in table or table[n] is not old]
+        for name in replaced:
+            table[name] = self.buffers[name]
+        if replaced:  # a table that grows on demand has its length noted beside it
+            numbers = {name: old for name, old in self.attributes.items() if _is_number(old)}
+            numbers.pop("training", None)
+            vars(self.module).update(numbers)
+
+
+class _Joined(NamedTuple):
+    """Small buffers of one device and dtype, which one kernel copies."""
+
+    shards: list[Tensor]
+    places: list[_Place]
+    values: Tensor
+
+    @classmethod
+    def of(cls, shards: list[Tensor]) -> _Joined:
+        values = torch.cat([shard.reshape(-1) for shard in shards])
+        return cls(shards, list(map(_place_of, shards)), values)
+
+    def restore(self) -> None:
+        parts = self.values.split([place.shape.numel() for place in self.places])
+        for shard, place, part in zip(self.shards, self.places, parts, strict=True):
+            if not _is_alike(shard, part.view(place.shape)):
+                _write(shard, part.view(place.shape), place)
+
+
+class _Kept:
+    """A large or unusual buffer, whose copy outlasts the step. See Note [Constant buffers]."""
+
+    def __init__(self, name: str, buffer: Tensor) -> None:
+        self._name, self.buffer = name, buffer
+        self._changes_unseen = False
+        self.is_checked = not _is_plain(local_of(buffer))  # others cannot be compared
+        self._take_copy()
+
+    def _take_copy(self) -> None:
+        shard = local_of(self.buffer)
+        self._copy, self._place = shard.clone(), _place_of(shard)
+        self._versions = _versions_of(self.buffer)
+
+    def _looks_changed(self) -> bool:
+        has_moved = self._place != _place_of(local_of(self.buffer))
+        return self._changes_unseen or has_moved or self._versions != _versions_of(self.buffer)
+
+    def refresh(self) -> None:
+        if self._looks_changed():
+            self._take_copy()
+
+    def check(self) -> None:
+        if not self._looks_changed():
+            self.is_checked = True
+            self._changes_unseen = not _is_alike(local_of(self.buffer), self._copy)
+            if not self._changes_unseen:
+                self._copy = self._copy.cpu()
+
+    def restore(self) -> None:
+        shard = local_of(self.buffer)
+        if self._looks_changed():
+            _write(shard, self._copy, self._place)
+        elif _is_plain(shard) and not _is_alike(shard, self._copy):
+            self._changes_unseen = True
+            self._take_copy()  # the old one may be from many steps ago
+            warn_once(
+                f"The buffer {self._name!r} was taken for a constant, but has been written to "
+                "through `.data` or a kernel, so it cannot be restored this time. From now on it "
+                "is saved in every step.",
+                never_raise=True,
+            )
+
+
+class _Place(NamedTuple):
+    """It changes when `.data` is assigned to, or when an observer resizes its ranges."""
+
+    address: int
+    shape: torch.Size
+
+
+def _place_of(shard: Tensor) -> _Place:
+    return _Place(shard.data_ptr() if _is_plain(shard) else 0, shard.shape)
+
+
+def _has_values(shard: Tensor) -> bool:
+    if nn.parameter.is_lazy(shard) or shard.is_meta or shard.is_nested:
+        return False
+    return not (_is_plain(shard) and is_freed(shard))
+
+
+def _is_plain(shard: Tensor) -> bool:
+    return is_ordinary(shard) and not shard.is_quantized
+
+
+def _is_number(value: object) -> bool:
+    if issubclass(type(value), Tensor):
+        return isinstance(value, Tensor) and value.dim() == 0
+    return value is None or type(value) in (int, float, bool)
+
+
+def _versions_of(buffer: Tensor) -> list[int]:
+    """An operator on a DTensor counts on the wrapper. Inference tensors count nothing."""
+    return [version_of(each) for each in (buffer, local_of(buffer)) if not each.is_inference()]
+
+
+def _is_alike(shard: Tensor, copy: Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if (shard.shape, shard.dtype) != (copy.shape, copy.dtype):
+        return False
+    return torch.equal(_bytes_of(shard), _bytes_of(copy.to(shard.device)))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    dense = tensor.resolve_conj().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _write(shard: Tensor, values: Tensor, place: _Place) -> None:
+    with torch.inference_mode(shard.is_inference()), torch.no_grad():
+        if _place_of(shard) == place:
+            shard.copy_(values)
+        else:  # its new memory may be a batch's. A new dtype stays, as FSDP1 casts only once.
+            shard.data = values.to(shard.device, shard.dtype, copy=True)

@@ -1,0 +1,143 @@
+"""What the probes have seen of one run, in the order of time. It holds no activation."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ..._base import devices
+from ..._kernels.foreach import at_least_float32
+from ..._kernels.memory import is_freed, is_ordinary
+from ..._torch import modes, tensors
+from ..._torch.dtensor import local_of
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_ROWS = 4096  # of each page of readings
+
+# A moment of a forward, which compares between ranks. It has the number of each call among those
+# of its caller, from the outermost, and then -1 for the start of the last call, or inf for its end.
+Moment = tuple[float, ...]
+
+
+class Site(NamedTuple):
+    """A module with a probe."""
+
+    name: str
+    root: int  # which of the given modules it lies in
+    is_root: bool
+    has_weight: bool  # so it cannot take a mask as its first argument
+    is_torchs: bool  # so it makes none either, if it has a weight
+
+
+class Reading(NamedTuple):
+    """Where two numbers about a tensor lie, until they are fetched."""
+
+    device: torch.device
+    row: int
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One forward of one module."""
+
+    site: Site
+    micro_batch: int
+    path: tuple[int, ...]  # as in a `Moment`
+    is_outermost: bool
+    is_recomputed: bool  # by activation checkpointing, in the backward
+    entry: int  # the place of its first sighting
+    source: Call | None = None  # which has made its first argument
+    inner_calls: int = 0
+
+    @property
+    def start(self) -> Moment:
+        return *self.path, -1
+
+    @property
+    def end(self) -> Moment:
+        return *self.path, math.inf
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    ARRIVING = (
+        enum.auto()
+    )  # a gradient that comes to the model from the loss, or from a later stage
+    LEAVING = enum.auto()  # one that a module hands to another, or to a weight
+
+
+class Sighting(NamedTuple):
+    kind: Kind
+    call: Call
+    moment: Moment
+    readings: list[Reading]  # the least and the largest value of each tensor
+
+
+class Trail:
+    """Nothing but `fetch` syncs with the host."""
+
+    def __init__(self, with_norms: bool) -> None:
+        self.sightings: list[Sighting] = []
+        self.norms: dict[int, list[Reading]] = defaultdict(list)  # of the weights' gradients
+        self._with_norms = with_norms
+        self._pages: dict[torch.device, list[Tensor]] = defaultdict(list)
+        self._counts: dict[torch.device, int] = defaultdict(int)
+
+    def add(self, kind: Kind, call: Call, moment: Moment, seen: Iterable[Tensor | None]) -> None:
+        with _unobserved():
+            readings = [self._write(*torch.aminmax(values)) for values in _values_of(seen)]
+        self.sightings.append(Sighting(kind, call, moment, readings))
+
+    def add_norms(self, micro_batch: int, gradients: Iterable[Tensor | None]) -> None:
+        if self._with_norms:
+            with _unobserved():
+                for values in _values_of(gradients):
+                    norm = vector_norm(values, dtype=at_least_float32(values.dtype))
+                    self.norms[micro_batch].append(self._write(norm, norm))
+
+    def _write(self, first: Tensor, second: Tensor) -> Reading:
+        device = first.device
+        reading, pages = Reading(device, self._counts[device]), self._pages[device]
+        self._counts[device] += 1
+        if reading.row % _ROWS == 0:
+            pages.append(torch.zeros(_ROWS, 2, dtype=devices.widest(device), device=device))
+        pages[-1][reading.row % _ROWS].copy_(torch.stack([first, second]))
+        return reading
+
+    def fetch(self) -> dict[Reading, list[float]]:
+        return {
+            Reading(device, row): numbers
+            for device, pages in self._pages.items()
+            for row, numbers in enumerate(torch.cat(pages)[: self._counts[device]].tolist())
+        }
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Activation checkpointing counts the operators of a forward, and must not meet ours."""
+    with modes.real_tensors(), torch.inference_mode(False), torch.no_grad(), modes.no_autocast():
+        yield
+
+
+def _values_of(seen: Iterable[Tensor | None]) -> Iterator[Tensor]:
+    """This rank's real numbers. Other subclasses than DTensor, and 8-bit floats, are left out."""
+    for tensor in seen:
+        if tensor is None or (values := local_of(tensor)).is_nested or values.is_meta:
+            continue
+        if values.is_sparse:
+            values = tensors.stored_values(values)
+        if is_ordinary(values) and values.numel() and not is_freed(values):
+            if values.is_complex():
+                values = torch.view_as_real(values.resolve_conj())
+            if values.dtype in _DTYPES:
+                yield values

@@ -1,0 +1,229 @@
+"""`GradClipper.step` with a closure, which runs a bad step once more."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._base import devices
+from .._base.arguments import skip_flag
+from .._base.entry import entry_point
+from .._diagnose.context import Context
+from .._diagnose.explain import Explanation
+from .._diagnose.incidents import Incident
+from .._diagnose.replay import report
+from .._diagnose.replay.clearing import abandon_pass, clear_gradients
+from .._diagnose.replay.probes import probing
+from .._diagnose.replay.randomness import RandomStates
+from .._diagnose.replay.saved_buffers import SavedBuffers
+from .._diagnose.replay.trail import Trail
+from .._engine import reach
+from .._engine.labelers import parameters_in
+from .._engine.plan import plan_for
+from .._model.model import Model
+from .._ranks import exchange
+from .._ranks.axis import world_size
+from .._ranks.layout import Scope
+from .._ranks.route import Route
+from .._torch import compiler, ddp, modes
+from . import optimizers as stepping
+from . import scaling
+from .optimizers import Optimizers
+from .record import Attempt
+from .reporter import reason_of
+from .result import ClipResult
+
+if TYPE_CHECKING:
+    from .clipper import GradClipper
+
+Closure = Callable[[], Any]
+
+_WITHOUT_MODULES = (
+    "The GradClipper was built from bare tensors, so it can name no module and restores no buffer."
+)
+
+
+class _Step(NamedTuple):
+    """One call's arguments, and what its runs start from."""
+
+    clipper: GradClipper
+    optimizers: list[Optimizer]
+    scaler: GradScaler | None
+    skip: bool | Tensor
+    context: Context
+    roots: list[nn.Module]
+    random_states: RandomStates
+
+
+class Rerun:
+    """What a clipper keeps for its closures. None of it is stored."""
+
+    def __init__(self) -> None:
+        self._buffers = SavedBuffers()
+        self._stages_agree = False
+        self._is_in_closure = False  # it stays so if that raises
+
+    def step(
+        self,
+        clipper: GradClipper,
+        closure: Closure,
+        optimizers: Optimizers,
+        scaler: GradScaler | None,
+        skip: bool | Tensor | None,
+        context: Context,
+    ) -> ClipResult:
+        """The closure runs here, in the caller's modes. All else runs in ours."""
+        if not callable(closure):
+            raise TypeError(
+                "closure must be a function that runs the step's forwards and backwards, not "
+                f"{type(closure).__name__}. Pass it without calling it."
+            )
+        step = self._before_closure(clipper, optimizers, scaler, skip, context)
+        try:
+            loss = self._run(closure)
+            outcome = self._after_first_run(step)
+            if isinstance(outcome, Incident):
+                del loss  # it may hold the first run's activations
+                trail = Trail(with_norms=clipper._blame is not None)
+                roots = [] if compiler.is_compiled(closure) else step.roots
+                with probing(roots, trail):
+                    loss = self._run(closure)
+                outcome = self._after_second_run(step, outcome, trail)
+        finally:
+            self._buffers.release()
+        return dataclasses.replace(outcome, loss=loss)
+
+    def _run(self, closure: Closure) -> Any:
+        self._is_in_closure = True
+        with torch.enable_grad():
+            loss = closure()
+        self._is_in_closure = False
+        return loss
+
+    @entry_point
+    def _before_closure(
+        self,
+        clipper: GradClipper,
+        optimizers: Optimizers,
+        scaler: GradScaler | None,
+        skip: bool | Tensor | None,
+        context: Context,
+    ) -> _Step:
+        """Whatever is wrong with the call raises here, while the gradients are as they were."""
+        optimizers = stepping.as_list(optimizers)
+        stepping.check_steppable(optimizers)
+        scaler = scaling.scaler_for(scaler, optimizers)
+        selection, held = clipper._selection, list(parameters_in(optimizers))
+        if self._is_in_closure:
+            abandon_pass(Model(selection, checked=False))
+        model = Model(selection, held, checked=False)
+        stepping.check_outsiders(model, held, scaled=scaler is not None)
+        route = plan_for(model, {}, Scope.of(*clipper._process_groups)).route
+        with modes.no_overrides():
+            model_devices = {param.device for param in model.parameters}
+        home = route.idle_device()
+        skip_flag(skip, home)
+        if any(map(devices.is_capturing, {home, *model_devices})):
+            raise RuntimeError(
+                "A closure needs a host sync, which a CUDA graph cannot capture. Capture the "
+                "forward and the backward alone, and replay them in the closure."
+            )
+        self._check_all_would_rerun(model, route, home)
+
+        clear_gradients(model)
+        roots = selection.roots or ([] if selection.source is None else [selection.source])
+        self._buffers.save(roots)
+        clipper._reporter.keeps_norms = True
+        # With `skip`, the replicas take one decision.
+        skip = False if skip is None else skip
+        return _Step(clipper, optimizers, scaler, skip, context, roots, RandomStates(model_devices))
+
+    def _check_all_would_rerun(self, model: Model, route: Route, home: torch.device) -> None:
+        """A rank that ran the closure once would hang those that run it twice."""
+        if any(ddp.is_under_join(unit) for wrapper in model.wrappers for unit in wrapper.units):
+            raise ValueError(
+                "Under DDP's Join, the ranks cannot agree to run a closure again. Leave it out, or "
+                f"give every rank the same number of batches. {reach.AFTER_JOIN}"
+            )
+        if route.scope.whole:
+            return
+        reached, stages = route.reached, route.between_stages
+        if stages and stages.size < world_size() and not self._stages_agree:
+            # One stage may name fewer groups than the others, and must not raise alone.
+            reached = -int(exchange.largest([-reached], route.hops(home, (stages,))))
+            self._stages_agree = reached == world_size()
+        if reached < world_size():
+            raise ValueError(
+                f"A closure may have to run again on every rank, but that decision would reach "
+                f"only {reached} of {world_size()}, and the others would hang. Pass process_group "
+                "to the GradClipper, with all the ranks that hold this model."
+            )
+
+    @entry_point
+    def _after_first_run(self, step: _Step) -> ClipResult | Incident:
+        """The step's result. Or else its fault, with everything as it was before the step."""
+        clipper = step.clipper
+        self._buffers.check_new_ones()
+        state_before = [tensor.clone() for tensor in clipper._state.tensors()]
+        attempt = clipper._judge(step.optimizers, step.scaler, step.skip, sync=True)
+        if not attempt.streak:
+            return _finish(step, attempt, None)
+        if reason_of(attempt) not in ("nonfinite", "spike") or _was_requested(attempt):
+            return _finish(step, attempt, _incident(step, attempt))
+
+        self._buffers.restore()
+        fault = _incident(step, attempt)
+        for tensor, before in zip(clipper._state.tensors(), state_before, strict=True):
+            tensor.copy_(before)
+        if attempt.scaled:
+            attempt.scaled.take_back()
+        clear_gradients(attempt.gradients.model)
+        torch.clear_autocast_cache()  # the fault may lie in a weight's cast
+        step.random_states.restore()
+        return fault
+
+    @entry_point
+    def _after_second_run(self, step: _Step, fault: Incident, trail: Trail) -> ClipResult:
+        clipper = step.clipper
+        attempt = clipper._judge(step.optimizers, step.scaler, step.skip, sync=True)
+        if attempt.streak:
+            self._buffers.restore()
+            explanation = _traced(clipper._reporter.explain(attempt), attempt, trail)
+            incident = clipper._reporter.incident_of(attempt, explanation, step.context)
+            incident.replay = "repeated"
+        else:
+            incident = dataclasses.replace(fault, skipped=False, replay="vanished")
+            norm = attempt.outcome.result.total_norm.item()
+            line = f"The second run had the norm {norm:.4g}. This is the first:"
+            incident.explanation = report.led_by(line, fault.explanation)
+        if not step.roots:
+            incident.explanation = report.led_by(_WITHOUT_MODULES, incident.explanation)
+        return _finish(step, attempt, incident)
+
+
+def _was_requested(attempt: Attempt) -> bool:
+    """Then no second run could save the step, whatever else is wrong with it."""
+    return bool(attempt.norms.values[attempt.norms.columns.skip.start])
+
+
+def _incident(step: _Step, attempt: Attempt) -> Incident:
+    reporter = step.clipper._reporter
+    return reporter.incident_of(attempt, reporter.explain(attempt), step.context)
+
+
+def _traced(explanation: Explanation, attempt: Attempt, trail: Trail) -> Explanation:
+    if attempt.outcome.finite:
+        return report.with_largest_micro_batch(explanation, trail, attempt.gradients)
+    return report.with_first_module(explanation, trail, attempt.gradients)
+
+
+def _finish(step: _Step, attempt: Attempt, incident: Incident | None) -> ClipResult:
+    result = step.clipper._apply(attempt, step.context, incident)
+    step.clipper._step_unless_skipped(step.optimizers, step.scaler, attempt)
+    return result

@@ -1,5 +1,6 @@
 """Plant a rank that goes bad without a spike, then a bad batch and a NaN, and show the reports.
 
+It ends with two steps that have a closure: one whose fault vanishes, and one whose fault repeats.
 Run it with scripts/demo --incident, or under torchrun. --plot needs the `plot` extra.
 """
 
@@ -23,6 +24,28 @@ def multiply_in_backward(module, factor):
         output.register_hook(lambda gradient: gradient * factor)
 
     return module.register_forward_hook(hook)
+
+
+def multiply_in_forward(module, factor):
+    return module.register_forward_hook(lambda module, args, output: output * factor)
+
+
+def end_with_closures(clipper, optimizer, model, faulty_layer, tokens):
+    """Two steps of two micro-batches. Rank 1 meets a NaN in the second, once and then for good."""
+
+    def closure():
+        has_fault = faults.pop(0) and dist.get_rank() == 1
+        for index, rows in enumerate(tokens.chunk(2)):
+            with multiply_in_forward(faulty_layer, math.nan if has_fault and index == 1 else 1):
+                loss = loss_of(model(rows[:, :-1]), rows[:, 1:]) / 2
+            loss.backward()
+
+    say("\nWith a closure, a bad step is run again. Planting a NaN on rank 1 that comes only once.")
+    faults = [True, False]
+    clipper.step(optimizer, closure=closure)  # this report is a warning of the logger too
+    say("\nPlanting one in the forward of layers.0.up on rank 1 that comes every time.")
+    faults = [True, True]
+    clipper.step(optimizer, closure=closure)
 
 
 def plot(results, path):
@@ -118,6 +141,7 @@ def main():
     say(f"\n{skips} of {args.steps} steps were skipped. The last loss is {loss.item():.3f}.")
     if args.plot and dist.get_rank() == 0:
         plot(results, args.plot)
+    end_with_closures(clipper, optimizer, model, faulty_layer, batch(0, replica).to(device))
     finish()
 
 

@@ -64,7 +64,11 @@ def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):
     pytest.importorskip("matplotlib")
     files = "--incident-log", tmp_path / "log", "--plot", tmp_path / "plot.png"
     output = fork_script(world, "examples/incident.py", "--layout", layout, *files, "--steps", 60)
-    lines = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+    *lines, vanished, repeated = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert (vanished["replay"], vanished["skipped"]) == ("vanished", False)
+    assert (repeated["replay"], repeated["skipped"]) == ("repeated", True)
+    assert "It vanished in a second run" in output
+    assert "It began in the forward of layers.0.up, in micro-batch 1 on rank 1." in output
     assert len(lines) == len(suspects)
     assert {line["reason"]: line["suspect_ranks"] for line in lines} == suspects
     spike, nan = (line for line in lines if line["skipped"])
@@ -108,6 +112,12 @@ def test_the_benchmark_reports_each_contender(tmp_path):
         assert peer["cpu_milliseconds"] > 0 and peer["milliseconds"] > 0
     assert cases["tiny-adagc"][2]["collectives"] == 2 * 9
     assert [row["contender"] for row in cases["large-blame"]] == ["GradClipper", "blame=True"]
+
+
+def test_the_benchmark_times_a_closure():
+    options = "--backend", "gloo", "--rounds", 2, "--layers", 1, "--megabytes", 1, "--tokens", 4
+    output = fork_script(2, "benchmarks/closure.py", *options)
+    assert len(re.findall(r"^(tiny|large)\S* +[\d.]+ +[\d.]+ \[", output, re.MULTILINE)) == 5
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")

@@ -138,7 +138,7 @@ class Rerun:
 
         clear_gradients(model)
         roots = selection.roots or ([] if selection.source is None else [selection.source])
-        self._buffers.save(roots)
+        self._buffers.save(_modules_of(model))
         clipper._reporter.keeps_norms = True
         # With `skip`, the replicas take one decision.
         skip = False if skip is None else skip
@@ -174,7 +174,7 @@ class Rerun:
         attempt = clipper._judge(step.optimizers, step.scaler, step.skip, sync=True)
         if not attempt.streak:
             return _finish(step, attempt, None)
-        if reason_of(attempt) not in ("nonfinite", "spike") or _was_requested(attempt):
+        if not _is_worth_a_second_run(attempt):
             return _finish(step, attempt, _incident(step, attempt))
 
         self._buffers.restore()
@@ -207,9 +207,21 @@ class Rerun:
         return _finish(step, attempt, incident)
 
 
-def _was_requested(attempt: Attempt) -> bool:
-    """Then no second run could save the step, whatever else is wrong with it."""
-    return bool(attempt.norms.values[attempt.norms.columns.skip.start])
+def _modules_of(model: Model) -> list[nn.Module]:
+    """With repeats, if roots share some."""
+    selection = model.selection
+    if selection.source is not None:
+        return list(selection.source.modules())
+    trees = zip(model.trees, selection.roots, strict=True)
+    return [module for tree, root in trees for module in tree.modules(root)]
+
+
+def _is_worth_a_second_run(attempt: Attempt) -> bool:
+    """None could save a step whose skip was asked for, whatever else is wrong with it."""
+    was_requested = bool(attempt.norms.values[attempt.norms.columns.skip.start])
+    objects = was_requested or reason_of(attempt) not in ("nonfinite", "spike")
+    # An empty stage may have no loss scaler, and so know nothing of an overflow.
+    return not exchange.largest([objects], reach.hops_to_agree(attempt.gradients))
 
 
 def _incident(step: _Step, attempt: Attempt) -> Incident:

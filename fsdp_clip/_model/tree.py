@@ -58,9 +58,12 @@ class Tree:
         self._names = [name for _, name in others + parameters]
         self._others = [tables[at][name] for at, name in others]
 
+    def modules(self, root: nn.Module) -> list[nn.Module]:
+        return [root, *self._inner]
+
     def parameters(self, root: nn.Module) -> list[Tensor] | None:
         """The parameters that the tables now hold, with repeats. None if the tree is outdated."""
-        modules = [root, *self._inner]
+        modules = self.modules(root)
         tables = self._tables_of(modules)
         try:
             values = [tables[at][name] for at, name in zip(self._places, self._names, strict=True)]

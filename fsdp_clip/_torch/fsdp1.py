@@ -81,10 +81,13 @@ def abandon_pass(units: list[Any]) -> None:
         return
     drop_unreduced(units)
     for flat in flats_of(units):
-        flat._post_backward_called = False
+        vars(flat)["_post_backward_called"] = False
     for unit in units:
         if unit._is_root:
             _post_backward_final_callback(unit, unit)
+    for unit in units:
+        if unit._handle is not None and unit._use_orig_params:  # NO_SHARD still shows its views
+            unit._handle._use_sharded_views()
 
 
 def has_gradient(flat: Any) -> bool:

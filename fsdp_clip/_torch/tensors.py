@@ -19,6 +19,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Any] = attrgetter("_base")  # of a view, else None
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
 
 

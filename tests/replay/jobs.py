@@ -90,6 +90,22 @@ class Switch:
         return TimesInBackward.apply(output * self.forward.to(output.dtype), self.backward)
 
 
+class Failure(AttributeError):
+    """Of a kind that the library looks at, in its own code."""
+
+
+def fail_after(waiting, in_backward, module, args, output):
+    def fail(*_):
+        raise Failure
+
+    if waiting:
+        waiting.pop()
+    elif in_backward:
+        output.register_hook(fail)
+    else:
+        fail()
+
+
 BLOCKS = {
     "plain": lambda block: block,
     "checkpointed": checkpoint_wrapper,

@@ -161,7 +161,7 @@ def test_a_sound_step_reads_no_large_constant_and_copies_the_small_ones_at_once(
         _step(model, clipper, data, 0)
     tensors = torch.utils._pytree.tree_leaves([args for _, args, _ in watch.calls])
     assert max(t.numel() for t in tensors if isinstance(t, torch.Tensor)) < LARGE
-    assert watch.computing[:2] == ["cat", "cat"]  # one for each dtype
+    assert watch.computing[:2] == ["_foreach_copy_"] * 2  # one for each dtype
     assert watch.computing.count("clone") < 20
 
 

@@ -26,7 +26,7 @@ from ..support.layouts import build, mesh_of, shard, start
 from ..support.models import Net, batch
 from ..support.oracle import error_of, near
 from ..support.training import bits
-from .jobs import MICRO_BATCHES, WORLDS, Fault, Run
+from .jobs import MICRO_BATCHES, WORLDS, Failure, Fault, Run, fail_after
 
 
 def _single(**options):
@@ -194,10 +194,6 @@ def test_a_lazy_model():
     assert GradClipper(model, 1.0).step([], closure=closure).total_norm > 0
 
 
-class Failure(AttributeError):
-    """Of a kind that the library looks at, in its own code."""
-
-
 def _raises(device, layout):
     options = {"max_norm": ZClip(warmup_steps=1), "blame": True, "scaled": True, "skip_above": 50.0}
     run, sound = Run(device, layout, **options), Run(device, layout, **options)
@@ -209,7 +205,7 @@ def _raises(device, layout):
     for step, (where, when, micro_batch) in enumerate(cases):
         waiting = [None] * (micro_batch + MICRO_BATCHES * (when == "second run"))
         target = run.model if where == "between" else run.switch.module
-        hook = functools.partial(_fail_after, waiting, where == "backward")
+        hook = functools.partial(fail_after, waiting, where == "backward")
         with target.register_forward_hook(hook), pytest.raises(Failure):
             run.closure_step(step, Fault("backward", True, 1e5))
         assert not any("_call_impl" in vars(module) for module in run.model.modules())
@@ -225,18 +221,6 @@ def _raises(device, layout):
         assert not result.incidents and run.everything() == sound.everything()
 
 
-def _fail_after(waiting, in_backward, module, args, output):
-    def fail(*_):
-        raise Failure
-
-    if waiting:
-        waiting.pop()
-    elif in_backward:
-        output.register_hook(fail)
-    else:
-        fail()
-
-
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2", "fsdp2-bf16", "hsdp"])
 def test_an_error_goes_through_and_the_next_step_is_right(ranks, layout):
     ranks(WORLDS[layout], _raises, layout)
@@ -246,7 +230,7 @@ def _static_graph(device):
     job, waiting = start(device), [None] * 3
     model = DDP(job.model, static_graph=True)
     clipper, job.model = GradClipper(model, math.inf), model
-    with model.module.embed.register_forward_hook(functools.partial(_fail_after, waiting, True)):
+    with model.module.embed.register_forward_hook(functools.partial(fail_after, waiting, True)):
         for _ in range(3):
             clipper.step([], closure=lambda: job.loss().backward())
         error_of(Failure, clipper.step, [], closure=lambda: job.loss().backward())
@@ -336,6 +320,10 @@ def _frozen_stage(device):
     (incident,) = clipper.step([], scaler, closure=closure).incidents
     assert (len(calls), incident.explanation.suspect_ranks, scaler.get_scale()) == (2, [1], 0.5)
 
+    scaler = torch.amp.GradScaler(device.type) if dist.get_rank() else None
+    (incident,) = clipper.step([], scaler, closure=closure).incidents
+    assert (len(calls), incident.replay) == (3, None)
 
-def test_an_empty_stage_runs_again_with_the_others(ranks):
+
+def test_an_empty_stage_runs_again_only_with_the_others(ranks):
     ranks(2, _frozen_stage)

@@ -1,5 +1,6 @@
 """Faults that vanish and faults that repeat, on real ranks."""
 
+import functools
 import json
 import math
 
@@ -18,11 +19,11 @@ from torch.distributed.pipelining import (
 
 from fsdp_clip import AdaGC, AutoClip, GradClipper, Sigmas, ZClip
 
-from ..support.layouts import build, mesh_of
+from ..support.layouts import WORLD_SIZE, build, mesh_of, world_size
 from ..support.models import WIDTH
 from ..support.oracle import assert_same_weights, near
 from ..support.training import bits
-from .jobs import WORLDS, BusyBlock, Fault, Run, Switch, place_of, traces_of
+from .jobs import WORLDS, BusyBlock, Failure, Fault, Run, Switch, fail_after, place_of, traces_of
 
 PHASES = "forward", "backward"
 
@@ -189,6 +190,47 @@ def test_the_weights_are_those_of_plain_torch_without_the_fault(ranks, name):
     ranks(4, _against_the_twin, name)
 
 
+def _any_layout(device, name):
+    job = build(name, device)
+    whole = {"process_group": dist.group.WORLD} if name == "pipeline-empty-stage" else {}
+    clipper = GradClipper(job.model, math.inf, **job.options, **whole)
+    optimizer = torch.optim.SGD([{"params": list(job.model.parameters())}], lr=0.0)
+    downs = (module for path, module in job.model.named_modules() if path.endswith("down"))
+    switch = Switch(next(downs, nn.Identity()), device)
+    job.twin_backward()
+
+    def step(*faults):
+        waiting = list(faults if dist.get_rank() == 0 else [None] * len(faults))
+
+        def closure():
+            switch.set(waiting.pop(0))
+            if not isinstance(job.model, nn.Identity):
+                job.loss().backward()
+            for hook in job.after_backward:
+                hook()
+
+        return clipper.step(optimizer, closure=closure)
+
+    for phase in PHASES:
+        fault = Fault(phase, True)
+        assert place_of(*step(fault, fault).incidents) == ("layers.0.down", phase, 0, [0])
+        assert step(fault, None).total_norm.item() == near(job.true_norm())
+        if name != "pipeline-empty-stage":  # which has no module to raise in
+            hook = functools.partial(fail_after, [], phase == "backward")
+            with switch.module.register_forward_hook(hook), pytest.raises(Failure):
+                step(None)
+            assert step(None).total_norm.item() == near(job.true_norm())
+
+
+# Where the CPU stands in for its GPU, that layout keeps its gradients through any zero_grad.
+@pytest.mark.parametrize("name", sorted(WORLD_SIZE.keys() - {"fsdp1-offload-orig"}))
+@pytest.mark.slow
+def test_faults_and_errors_on_all_other_layouts(ranks, name):
+    if torch.__version__ < "2.13":
+        pytest.skip("an older fully_shard may not recover from an error")
+    ranks(world_size(name), _any_layout, name)
+
+
 def _one_replica(device, layout):
     """After the reduction, so that only one replica's norm shows it."""
     run = Run(device, layout)
@@ -224,6 +266,43 @@ def _before_the_all_reduce(device):
 
 def test_a_fault_in_a_blocks_own_code_under_tensor_parallelism(ranks):
     ranks(2, _before_the_all_reduce)
+
+
+class Mixture(nn.Module):
+    """The ranks run unlike numbers of experts, and then add up their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts, self.combine = nn.ModuleList(nn.Linear(2, 2) for _ in range(4)), nn.Identity()
+        self.combine.forward = lambda x: x + _summed(x)
+
+    def forward(self, x):
+        return self.combine(sum(each(x) for each in self.experts[: 1 + 3 * dist.get_rank()]))
+
+
+def _summed(tensor):
+    copy = tensor.detach().clone()
+    dist.all_reduce(copy)
+    return copy
+
+
+def _through_a_collective(device):
+    model, data = Mixture().to(device), torch.ones(2, device=device)
+    clipper = GradClipper(model, 1.0, process_group=dist.group.WORLD)
+
+    def place(factor):
+        closure = lambda: model(data * factor).square().sum().backward()  # noqa: E731
+        return place_of(*clipper.step([], closure=closure).incidents)
+
+    assert place(math.nan if dist.get_rank() else 1) == (None, None, 0, [1])
+    model.experts[3].bias.detach().fill_(math.nan)
+    assert place(1) == ("experts.3", "forward", 0, [1])
+    model.experts[0].bias.detach().fill_(math.nan)
+    assert place(1) == ("experts.0", "forward", 0, [0, 1])
+
+
+def test_a_rank_that_gets_the_fault_through_a_collective_is_no_suspect(ranks):
+    ranks(2, _through_a_collective)
 
 
 def _reports(device, log):

@@ -302,6 +302,16 @@ def test_a_forward_in_inference_mode_before_the_real_one():
     _beside_plain_torch(Net(), loss_of)
 
 
+def test_a_view_that_is_written_to_without_autograd():
+    def loss_of(model):
+        hidden = model[0](torch.ones(3, 2))
+        with torch.no_grad():
+            model[1](hidden[0])
+        return hidden.sum()
+
+    _beside_plain_torch(nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True)), loss_of)
+
+
 def test_the_probes_keep_no_activation_alive():
     model, outputs, alive = Net(), [], []
     for layer in model.layers:

@@ -13,7 +13,18 @@ from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fsdp_clip
-from fsdp_clip._torch import clip_grad, ddp, dtensor, fsdp1, fully_shard, groups, modes, modules
+from fsdp_clip._torch import (
+    autograd,
+    clip_grad,
+    compiler,
+    ddp,
+    dtensor,
+    fsdp1,
+    fully_shard,
+    groups,
+    modes,
+    modules,
+)
 from fsdp_clip._torch import scaler as scaling
 from fsdp_clip._torch import tensors as operators
 
@@ -78,6 +89,8 @@ def test_tensor_operators():
     assert operators.supports_foreach(torch.device("cpu"))
     assert not operators.supports_foreach(torch.device("meta"))
     assert tensors[0].untyped_storage() is tensors[0][1:].untyped_storage()
+    operators.foreach_copy_(tensors, [torch.ones(2)])
+    assert tensors[0].tolist() == [1, 1]
     operators.foreach_zero_(tensors)
     assert tensors[0].tolist() == [0, 0]
 
@@ -102,6 +115,47 @@ def test_modules_and_wrappers():
     assert modules.scripted_tables_of([layer]) == [children, parameters]
     for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
         assert set(modules.children_of(wrapper)) < modules.WRAPPER_ATTRIBUTES
+
+
+def test_a_modules_call_and_its_buffers():
+    layer, seen = torch.nn.BatchNorm1d(1), []
+    layer.register_forward_hook(lambda *_: seen.append("hook"))
+    assert modules.buffers_of(layer)["running_mean"] is layer.running_mean
+    for is_compiled in (False, True):
+        assert compiler.is_compiled_module(layer) == is_compiled
+        with modules.calling_through(layer, lambda call, x: seen.append(call(x).shape)):
+            layer(torch.ones(2, 1))
+        layer(torch.ones(2, 1))
+        layer.compile(backend="eager")
+    assert seen == ["hook", (2, 1), "hook"] * 2
+
+
+def test_what_is_compiled():
+    assert compiler.is_compiled(torch.compile(lambda: None, backend="eager"))
+    assert not compiler.is_compiled(torch.compiler.disable(lambda: None))
+    runs = []
+    function = torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: lambda x: runs.append(x) or graph(x)
+    )
+    function(torch.ones(1))
+    with compiler.nothing_anew():
+        function(torch.ones(1)), function(torch.ones(2, 2))
+    with torch.compiler.set_stance("force_eager"), compiler.nothing_anew():
+        function(torch.ones(1))
+    assert len(runs) == 2
+
+
+def test_autograd():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    assert autograd.leaf_behind(leaf.double().grad_fn).variable is leaf
+    double = leaf * 2
+    assert autograd.leaf_behind(double.grad_fn) is None
+    double.register_hook(lambda _: seen.append("old"))
+    autograd.hook_first(double, lambda _: seen.append(autograd.is_in_backward()))
+    double.backward()
+    torch.vmap(lambda x: seen.append(autograd.is_transformed()) or x)(torch.ones(1))
+    assert seen == [True, "old", True]
+    assert not autograd.is_in_backward() and not autograd.is_transformed()
 
 
 def test_grad_scaler():

@@ -11,11 +11,12 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._torch import autograd
-from .trail import Call, Kind, Moment, Trail
+from .trail import Call, Kind, Trail
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -40,13 +41,12 @@ class BackwardProbes:
             del metadata[self]
 
     def maker_of(self, tensor: Tensor) -> Call | None:
-        node: Any = tensor.grad_fn
+        node = _node_of(tensor)
         return node.metadata.get(self) if node else None
 
-    def follow(self, tensors: list[Tensor], owner: Call | None, moment: Moment) -> None:
+    def follow(self, tensors: list[Tensor], owner: Call | None) -> None:
         """Give `owner` the nodes behind `tensors` that nobody has. None is the code outside."""
-        nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
-        waiting = [node for node in nodes if node and self._claim(node, owner)]
+        waiting = [node for node in map(_node_of, tensors) if node and self._claim(node, owner)]
         while waiting and owner:
             node = waiting.pop()
             leaving, to_weights = [], []
@@ -57,19 +57,19 @@ class BackwardProbes:
                     leaving.append(index)
                     if isinstance(leaf.variable, nn.Parameter):
                         to_weights.append(index)
-                        self._follow_weight(leaf, owner, moment)
+                        self._follow_weight(leaf, owner)
                 elif self._claim(following, owner):
                     waiting.append(following)
                 elif following.metadata[self] is not owner:
                     leaving.append(index)
             if leaving:
-                hook = functools.partial(self._on_node, owner, moment, leaving, to_weights)
+                hook = functools.partial(self._on_node, owner, leaving, to_weights)
                 self._handles.append(node.register_hook(hook))
 
     def await_gradients(self, outputs: list[Tensor], call: Call) -> None:
         """Of the model's own outputs, before any hook that a module has put on them."""
         for output in outputs:
-            if output.grad_fn:
+            if _node_of(output):
                 hook = functools.partial(self._on_arrival, call)
                 self._handles.append(autograd.hook_first(output, hook))
 
@@ -80,30 +80,29 @@ class BackwardProbes:
         self._marked.append(node.metadata)
         return True
 
-    def _follow_weight(self, leaf: Any, owner: Call, moment: Moment) -> None:
+    def _follow_weight(self, leaf: Any, owner: Call) -> None:
         """The weight's own hooks run between our last node and this."""
         if self._claim(leaf, owner):
-            hook = functools.partial(self._on_weight, owner, moment)
+            hook = functools.partial(self._on_weight, owner)
             self._handles.append(leaf.register_prehook(hook))
 
     def _on_arrival(self, call: Call, gradient: Tensor | None) -> None:
         self.micro_batch = call.micro_batch
-        self._trail.add(Kind.ARRIVING, call, call.end, [gradient])
+        self._trail.add(Kind.ARRIVING, call, [gradient])
 
     def _on_node(
-        self,
-        owner: Call,
-        moment: Moment,
-        leaving: list[int],
-        to_weights: list[int],
-        results: Gradients,
-        _: Gradients,
+        self, owner: Call, leaving: list[int], to_weights: list[int], results: Gradients, _: object
     ) -> None:
         self.micro_batch = owner.micro_batch
-        self._trail.add(Kind.LEAVING, owner, moment, [results[index] for index in leaving])
+        self._trail.add(Kind.LEAVING, owner, [results[index] for index in leaving])
         self._trail.add_norms(owner.micro_batch, [results[index] for index in to_weights])
 
-    def _on_weight(self, first_user: Call, moment: Moment, gradients: Gradients) -> None:
+    def _on_weight(self, first_user: Call, gradients: Gradients) -> None:
         """All micro-batches may share this node."""
         call = dataclasses.replace(first_user, micro_batch=self.micro_batch)
-        self._trail.add(Kind.LEAVING, call, moment, gradients)
+        self._trail.add(Kind.LEAVING, call, gradients)
+
+
+def _node_of(tensor: Tensor) -> Any:
+    """A view that was made and written to without autograd raises if it is asked."""
+    return tensor.grad_fn if torch.is_grad_enabled() else None

@@ -8,12 +8,23 @@ Note [Masks]
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .trail import Call, Kind, Reading, Sighting, Trail
+from .trail import Call, Kind, Sighting, Trail
 
-Numbers = dict[Reading, list[float]]
+
+class Moment(NamedTuple):
+    """Names a sighting alike on all ranks that have it, also if they run unlike modules."""
+
+    name: str
+    kind: str
+    is_recomputed: bool
+    micro_batch: int
+    earlier: int  # how many such came before it
 
 
 class Finding(NamedTuple):
@@ -22,22 +33,82 @@ class Finding(NamedTuple):
     micro_batch: int
     came_from_outside: bool  # then `name` has only been handed the fault
     root: int
-    # Smaller is sooner, in either phase. A fault reaches other ranks through collectives, where it
-    # seems to begin too, but later.
-    order: tuple[float, ...]
-    # How often the module had handed a gradient on before. It breaks a tie in `order`.
-    handed_on: int = 0
+    moment: Moment  # at which it first showed
 
 
-def findings_in(trail: Trail) -> list[Finding]:
-    """The first of each phase, inside and from outside. This syncs with the host."""
-    numbers = trail.fetch()
-    firsts: dict[object, Finding] = {}
-    in_forward = sorted(_in_forward(trail.sightings, numbers), key=lambda each: each.micro_batch)
-    for finding in in_forward:
-        firsts.setdefault(finding.came_from_outside, finding)
-    in_backward = _in_backward(trail.sightings, numbers)
-    return [*firsts.values(), *([in_backward] if in_backward else [])]
+class Findings:
+    """Making it syncs with the host.
+
+    Attributes:
+        firsts: The first of the forward inside the model and from outside, and of the backward.
+        times: For each moment, its place in this rank's run.
+    """
+
+    def __init__(self, trail: Trail) -> None:
+        self._sightings, self._numbers = trail.sightings, trail.fetch()
+        self._moments = _moments_of(trail.sightings)
+        self.times = {moment: place for place, moment in enumerate(self._moments)}
+        in_forward: dict[bool, Finding] = {}
+        for finding in sorted(self._in_forward(), key=lambda each: each.micro_batch):
+            in_forward.setdefault(finding.came_from_outside, finding)
+        self.firsts = [*in_forward.values(), *itertools.islice(self._in_backward(), 1)]
+
+    def _in_forward(self) -> Iterator[Finding]:
+        spoilt = set()  # the micro-batches in which a module has been found
+        for place, (kind, call, _) in enumerate(self._sightings):
+            is_output = kind is Kind.OUTPUT and not call.is_recomputed
+            if not is_output or call.micro_batch in spoilt or not self._is_bad(place):
+                continue
+            if not self._is_bad(call.entry):
+                spoilt.add(call.micro_batch)
+                # A module's own code may have failed long before the module returns.
+                first = next(filter(self._is_bad, range(call.entry, place + 1)))
+                maker, outside = self._maker_of_fault(call)
+                yield self._finding(maker, "forward", outside, first)
+            elif call.is_outermost:
+                yield self._finding(call, "forward", True, call.entry)
+
+    def _maker_of_fault(self, call: Call) -> tuple[Call, bool]:
+        """With whether it was itself handed the fault. See Note [Masks]."""
+        maker = call
+        while maker.source and self._starts_with_minus_inf(maker):
+            maker = maker.source
+        if call.site.has_weight or (maker.site.has_weight and maker.site.is_torchs):
+            return maker, self._starts_with_minus_inf(maker)
+        return call, False
+
+    def _starts_with_minus_inf(self, call: Call) -> bool:
+        readings = self._sightings[call.entry].readings
+        return bool(readings) and self._numbers[readings[0]][0] == -math.inf
+
+    def _in_backward(self) -> Iterator[Finding]:
+        for place, (kind, call, _) in enumerate(self._sightings):
+            counts = kind in (Kind.ARRIVING, Kind.LEAVING)
+            if kind is Kind.OUTPUT and call.is_recomputed:
+                counts = not self._is_bad(call.entry)
+            if counts and self._is_bad(place):
+                yield self._finding(call, "backward", kind is Kind.ARRIVING, place)
+
+    def _is_bad(self, place: int) -> bool:
+        kind, _, readings = self._sightings[place]
+        extremes = [self._numbers[reading] for reading in readings]
+        if kind in (Kind.INPUT, Kind.OUTPUT):
+            return not all(largest < math.inf for _, largest in extremes)
+        return not all(math.isfinite(number) for pair in extremes for number in pair)
+
+    def _finding(self, call: Call, phase: str, outside: bool, place: int) -> Finding:
+        site = call.site
+        return Finding(site.name, phase, call.micro_batch, outside, site.root, self._moments[place])
+
+
+def _moments_of(sightings: list[Sighting]) -> list[Moment]:
+    counts: Counter[Moment] = Counter()
+    moments = []
+    for kind, call, _ in sightings:
+        first = Moment(call.site.name, kind.name, call.is_recomputed, call.micro_batch, earlier=0)
+        moments.append(first._replace(earlier=counts[first]))
+        counts[first] += 1
+    return moments
 
 
 def largest_micro_batch(trail: Trail) -> int | None:
@@ -48,66 +119,3 @@ def largest_micro_batch(trail: Trail) -> int | None:
         for micro_batch, readings in sorted(trail.norms.items())
     }
     return max(norms, key=lambda micro_batch: norms[micro_batch], default=None)
-
-
-def _in_forward(sightings: list[Sighting], numbers: Numbers) -> list[Finding]:
-    found: list[Finding] = []
-    spoilt = set()  # the micro-batches in which a module has been found
-    for place, sighting in enumerate(sightings):
-        call = sighting.call
-        is_output = sighting.kind is Kind.OUTPUT and not call.is_recomputed
-        if not is_output or call.micro_batch in spoilt or not _is_bad(sighting, numbers):
-            continue
-        if not _is_bad(sightings[call.entry], numbers):
-            spoilt.add(call.micro_batch)
-            # A module's own code may have failed long before the module returns.
-            first = next(
-                each for each in sightings[call.entry : place + 1] if _is_bad(each, numbers)
-            )
-            maker, outside = _maker_of_fault(call, sightings, numbers)
-            found.append(_finding(maker, "forward", first.moment, outside))
-        elif call.is_outermost:
-            found.append(_finding(call, "forward", call.start, outside=True))
-    return found
-
-
-def _maker_of_fault(call: Call, sightings: list[Sighting], numbers: Numbers) -> tuple[Call, bool]:
-    """With whether it was itself handed the fault. See Note [Masks]."""
-
-    def starts_with_minus_inf(each: Call) -> bool:
-        readings = sightings[each.entry].readings
-        return bool(readings) and numbers[readings[0]][0] == -math.inf
-
-    maker = call
-    while maker.source and starts_with_minus_inf(maker):
-        maker = maker.source
-    if call.site.has_weight or (maker.site.has_weight and maker.site.is_torchs):
-        return maker, starts_with_minus_inf(maker)
-    return call, False
-
-
-def _in_backward(sightings: list[Sighting], numbers: Numbers) -> Finding | None:
-    for place, sighting in enumerate(sightings):
-        kind, call, moment, _ = sighting
-        if kind is Kind.INPUT or not _is_bad(sighting, numbers):
-            continue
-        if kind is Kind.OUTPUT and (
-            not call.is_recomputed or _is_bad(sightings[call.entry], numbers)
-        ):
-            continue
-        backwards = tuple(-number for number in moment)
-        finding = _finding(call, "backward", backwards, outside=kind is Kind.ARRIVING)
-        handed_on = sum(s.kind is Kind.LEAVING and s.call is call for s in sightings[:place])
-        return finding._replace(handed_on=handed_on)
-    return None
-
-
-def _is_bad(sighting: Sighting, numbers: Numbers) -> bool:
-    extremes = [numbers[reading] for reading in sighting.readings]
-    if sighting.kind in (Kind.INPUT, Kind.OUTPUT):
-        return not all(largest < math.inf for _, largest in extremes)
-    return not all(math.isfinite(least) and math.isfinite(largest) for least, largest in extremes)
-
-
-def _finding(call: Call, phase: str, order: tuple[float, ...], outside: bool) -> Finding:
-    return Finding(call.site.name, phase, call.micro_batch, outside, call.site.root, order)

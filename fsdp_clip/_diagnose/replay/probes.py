@@ -70,7 +70,6 @@ class _Probes:
         self._running: list[Call] = []
         self._forwards: Counter[Site] = Counter()  # of the modules that were called outermost
         self._of_roots: dict[int, int] = {}  # the micro-batch of each root's last forward
-        self._paths: dict[tuple[Site, int], tuple[int, ...]] = {}  # by micro-batch
 
     def run(self, site: Site, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if autograd.is_transformed():  # as by vmap, whose tensors must not leave it
@@ -82,8 +81,8 @@ class _Probes:
         finally:
             self._running.pop()
         outputs = list(_tensors_in(result))
-        self._trail.add(Kind.OUTPUT, call, call.end, outputs)
-        self._backward.follow(outputs, call, call.end)
+        self._trail.add(Kind.OUTPUT, call, outputs)
+        self._backward.follow(outputs, call)
         if call.is_outermost:
             self._backward.await_gradients(outputs, call)
         return result
@@ -92,21 +91,16 @@ class _Probes:
         caller = self._running[-1] if self._running else None
         is_recomputed = autograd.is_in_backward()
         if caller:
-            micro_batch, path = caller.micro_batch, (*caller.path, caller.inner_calls)
-            caller.inner_calls += 1
+            micro_batch = caller.micro_batch
         elif is_recomputed:
             micro_batch = self._backward.micro_batch
-            path = self._paths.get((site, micro_batch), ())
         else:
             micro_batch = self._backward.micro_batch = self._count_forward(site)
-            path = (self._forwards.total(),)
-        self._paths.setdefault((site, micro_batch), path)
-
         is_outermost, entry = not (caller or is_recomputed), len(self._trail.sightings)
-        call = Call(site, micro_batch, path, is_outermost, is_recomputed, entry)
+        call = Call(site, micro_batch, is_outermost, is_recomputed, entry)
         inputs = list(_tensors_in(arguments))
-        self._trail.add(Kind.INPUT, call, call.start, inputs)
-        self._backward.follow(inputs, caller, call.start)
+        self._trail.add(Kind.INPUT, call, inputs)
+        self._backward.follow(inputs, caller)
         if inputs:
             call.source = self._backward.maker_of(inputs[0]) or caller
         return call

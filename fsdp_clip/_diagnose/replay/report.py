@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from ..._engine import reach
 from ..._engine.gradients import Gradients
 from ..._ranks import exchange
 from ..._ranks.axis import named, this_rank
+from ..._ranks.collectives import Hop
 from ..._ranks.layout import Scope
 from ..explain import ORIGIN_HINT, Explanation, printable
 from ..suspects import accusation
-from .finding import Finding, findings_in, largest_micro_batch
+from .finding import Finding, Findings, largest_micro_batch
 from .trail import Trail
 
 _NOWHERE = (
@@ -22,14 +24,12 @@ _NOWHERE = (
 
 def with_first_module(explanation: Explanation, trail: Trail, step: Gradients) -> Explanation:
     """For gradients that are not finite. Every rank must call this."""
-    hops, scope = reach.hops_to_agree(step), step.plan.route.scope
-    mine = findings_in(trail)
-    ranked = sorted((_priority(finding, scope), scope.stage, finding) for finding in mine)
-    candidates = exchange.union(ranked[:1], hops)
-    if not candidates:
+    hops = reach.hops_to_agree(step)
+    soonest, mine = _soonest(Findings(trail), step.plan.route.scope, hops)
+    if not soonest:
         return led_by(_NOWHERE, explanation)
-    _, stage, first = min(candidates)
-    has_it = stage == scope.stage and any(_is_the_same(finding, first) for finding in mine)
+    first = soonest[0]
+    has_it = mine in [finding for finding in soonest if finding.name == first.name]
     ranks = exchange.union([this_rank()] if has_it else [], hops)
 
     new_suspects = dict.fromkeys(ranks - set(explanation.suspect_ranks), "It began there.")
@@ -66,18 +66,33 @@ def led_by(line: str, explanation: Explanation) -> Explanation:
     return dataclasses.replace(explanation, _table=f"{line}\n{explanation}")
 
 
-def _priority(finding: Finding, scope: Scope) -> tuple[object, ...]:
+def _soonest(
+    findings: Findings, scope: Scope, hops: list[Hop]
+) -> tuple[list[Finding], Finding | None]:
+    """The findings of all ranks that no other is known to precede, and this rank's contender.
+
+    A fault reaches other ranks through collectives, and seems to begin there too. But the rank on
+    which it did begin has come to that moment later than to its own.
+    """
+    ranked = sorted((_priority(finding, scope), finding) for finding in findings.firsts)[:1]
+    candidates = sorted(exchange.union(ranked, hops))
+    contenders = [finding for priority, finding in candidates if priority == candidates[0][0]]
+    mine = ranked[0][1] if ranked and ranked[0][0] == candidates[0][0] else None
+    own_time = findings.times[mine.moment] if mine else math.inf
+    are_later = [findings.times.get(each.moment, -1) > own_time for each in contenders]
+    outvoted = exchange.largest(are_later, hops).tolist()
+    left = [each for each, is_out in zip(contenders, outvoted, strict=True) if not is_out]
+    return left or contenders, mine
+
+
+def _priority(finding: Finding, scope: Scope) -> tuple[int, ...]:
     """What a stage gets from outside mostly comes from another stage, which knows better."""
     is_backward = finding.phase == "backward"
-    is_second_hand = finding.came_from_outside and scope.pipelined
+    if not scope.pipelined:
+        return is_backward, finding.micro_batch
     direction = -1 if is_backward else 1
-    stage = (direction * finding.root, direction * scope.stage) if scope.pipelined else ()
-    return is_backward, is_second_hand, finding.micro_batch, stage, finding.order, finding.handed_on
-
-
-def _is_the_same(finding: Finding, first: Finding) -> bool:
-    """Ranks with unlike experts or lengths may come to one module at unlike moments."""
-    return finding._replace(order=first.order) == first
+    stage = direction * finding.root, direction * scope.stage
+    return is_backward, finding.came_from_outside, finding.micro_batch, *stage
 
 
 def _sentence(first: Finding, ranks: set[int]) -> str:

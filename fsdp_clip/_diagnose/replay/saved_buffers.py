@@ -10,6 +10,7 @@ Note [Constant buffers]
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +20,13 @@ from ..._base.warn import warn_once
 from ..._kernels.memory import is_freed, is_ordinary
 from ..._torch.dtensor import local_of
 from ..._torch.modules import buffers_of
-from ..._torch.tensors import version_of
+from ..._torch.tensors import foreach_copy_, version_of
 
 _LARGE = 2**16  # bytes
 _STATISTICS = ("running_mean", "running_var")  # constant only while their module is in eval mode
+
+# An address and a shape, which change when `.data` is assigned to or an observer is resized.
+_Place = tuple[int, torch.Size]
 
 
 class SavedBuffers:
@@ -30,24 +34,35 @@ class SavedBuffers:
 
     def __init__(self) -> None:
         self._owners: list[_Owner] = []
-        self._joined: list[_Joined] = []
+        self._sorted: list[Tensor | None] = []  # the buffers that the next two are made for
+        self._small: list[_Small] = []
         self._kept: dict[int, _Kept] = {}  # by the id of the buffer, which each holds
 
-    def save(self, roots: list[nn.Module]) -> None:
-        modules = dict.fromkeys(module for root in roots for module in root.modules())
-        self._owners = [_Owner.of(module) for module in modules if buffers_of(module)]
+    def save(self, modules: list[nn.Module]) -> None:
+        self._owners = list(map(_Owner.of, filter(buffers_of, modules)))
+        buffers = [buffer for owner in self._owners for buffer in owner.buffers.values()]
+        are_the_same = len(buffers) == len(self._sorted) and all(map(is_, buffers, self._sorted))
+        if not (are_the_same and all(small.fits() for small in self._small)):
+            self._sort()
+            self._sorted = [] if any(map(_may_get_values, buffers)) else buffers
+        for small in self._small:
+            small.refresh()
+        for kept in self._kept.values():
+            kept.refresh()
+
+    def _sort(self) -> None:
         named = {id(b): (name, b) for owner in self._owners for name, b in owner.buffers.items()}
         earlier, self._kept = self._kept, {}
         by_kind: dict[object, list[Tensor]] = defaultdict(list)
         for key, (name, buffer) in named.items():
-            if buffer is None or not _has_values(shard := local_of(buffer)):
+            if buffer is None or _may_get_values(buffer) or buffer.is_nested:
                 continue
+            shard = local_of(buffer)
             if not _is_plain(shard) or (shard.nbytes > _LARGE and name not in _STATISTICS):
                 self._kept[key] = earlier.get(key) or _Kept(name, buffer)
-                self._kept[key].refresh()
             else:
                 by_kind[shard.device, shard.dtype].append(shard)
-        self._joined = list(map(_Joined.of, by_kind.values()))
+        self._small = list(map(_Small, by_kind.values()))
 
     def check_new_ones(self) -> None:
         """Call this after the closure. A large buffer that is new costs one host sync."""
@@ -61,14 +76,14 @@ class SavedBuffers:
         """Only what has changed is written to, as constants may be expanded or read-only."""
         for owner in self._owners:
             owner.restore()
-        for joined in self._joined:
-            joined.restore()
+        for small in self._small:
+            small.restore()
         for kept in self._kept.values():
             kept.restore()
 
     def release(self) -> None:
-        """Let go of all but the copies of the large ones."""
-        self._owners, self._joined = [], []
+        """The modules' attributes may hold the last step's activations."""
+        self._owners = []
 
 
 class _Owner(NamedTuple):
@@ -93,23 +108,24 @@ class _Owner(NamedTuple):
             vars(self.module).update(numbers)
 
 
-class _Joined(NamedTuple):
-    """Small buffers of one device and dtype, which one kernel copies."""
+class _Small:
+    """Buffers of one device and dtype, which one kernel copies in every step."""
 
-    shards: list[Tensor]
-    places: list[_Place]
-    values: Tensor
+    def __init__(self, shards: list[Tensor]) -> None:
+        self._shards, self._places = shards, _places_of(shards)
+        with torch.inference_mode(False):
+            self._copies = list(map(torch.empty_like, shards))
 
-    @classmethod
-    def of(cls, shards: list[Tensor]) -> _Joined:
-        values = torch.cat([shard.reshape(-1) for shard in shards])
-        return cls(shards, list(map(_place_of, shards)), values)
+    def fits(self) -> bool:
+        return _places_of(self._shards) == self._places
+
+    def refresh(self) -> None:
+        foreach_copy_(self._copies, self._shards)
 
     def restore(self) -> None:
-        parts = self.values.split([place.shape.numel() for place in self.places])
-        for shard, place, part in zip(self.shards, self.places, parts, strict=True):
-            if not _is_alike(shard, part.view(place.shape)):
-                _write(shard, part.view(place.shape), place)
+        for shard, copy, place in zip(self._shards, self._copies, self._places, strict=True):
+            if not _is_alike(shard, copy):
+                _write(shard, copy, place)
 
 
 class _Kept:
@@ -156,21 +172,21 @@ class _Kept:
             )
 
 
-class _Place(NamedTuple):
-    """It changes when `.data` is assigned to, or when an observer resizes its ranges."""
-
-    address: int
-    shape: torch.Size
+def _places_of(shards: list[Tensor]) -> list[_Place]:
+    return [(shard.data_ptr(), shard.shape) for shard in shards]
 
 
 def _place_of(shard: Tensor) -> _Place:
-    return _Place(shard.data_ptr() if _is_plain(shard) else 0, shard.shape)
+    return shard.data_ptr() if _is_plain(shard) else 0, shard.shape
 
 
-def _has_values(shard: Tensor) -> bool:
-    if nn.parameter.is_lazy(shard) or shard.is_meta or shard.is_nested:
+def _may_get_values(buffer: Tensor | None) -> bool:
+    """Whether it has none now."""
+    if buffer is None or buffer.is_nested:
         return False
-    return not (_is_plain(shard) and is_freed(shard))
+    if nn.parameter.is_lazy(buffer) or (shard := local_of(buffer)).is_meta:
+        return True
+    return _is_plain(shard) and is_freed(shard)
 
 
 def _is_plain(shard: Tensor) -> bool:

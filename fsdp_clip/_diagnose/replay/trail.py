@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,10 +21,6 @@ from ..._torch.dtensor import local_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ROWS = 4096  # of each page of readings
-
-# A moment of a forward, which compares between ranks. It has the number of each call among those
-# of its caller, from the outermost, and then -1 for the start of the last call, or inf for its end.
-Moment = tuple[float, ...]
 
 
 class Site(NamedTuple):
@@ -51,20 +46,10 @@ class Call:
 
     site: Site
     micro_batch: int
-    path: tuple[int, ...]  # as in a `Moment`
     is_outermost: bool
     is_recomputed: bool  # by activation checkpointing, in the backward
     entry: int  # the place of its first sighting
     source: Call | None = None  # which has made its first argument
-    inner_calls: int = 0
-
-    @property
-    def start(self) -> Moment:
-        return *self.path, -1
-
-    @property
-    def end(self) -> Moment:
-        return *self.path, math.inf
 
 
 class Kind(enum.Enum):
@@ -79,7 +64,6 @@ class Kind(enum.Enum):
 class Sighting(NamedTuple):
     kind: Kind
     call: Call
-    moment: Moment
     readings: list[Reading]  # the least and the largest value of each tensor
 
 
@@ -93,10 +77,10 @@ class Trail:
         self._pages: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._counts: dict[torch.device, int] = defaultdict(int)
 
-    def add(self, kind: Kind, call: Call, moment: Moment, seen: Iterable[Tensor | None]) -> None:
+    def add(self, kind: Kind, call: Call, seen: Iterable[Tensor | None]) -> None:
         with _unobserved():
             readings = [self._write(*torch.aminmax(values)) for values in _values_of(seen)]
-        self.sightings.append(Sighting(kind, call, moment, readings))
+        self.sightings.append(Sighting(kind, call, readings))
 
     def add_norms(self, micro_batch: int, gradients: Iterable[Tensor | None]) -> None:
         if self._with_norms:

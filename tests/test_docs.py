@@ -172,6 +172,22 @@ def watch(device, folder):
 
 
 @contextlib.contextmanager
+def closure(device, _):
+    """The first step's fault vanishes, and the second's repeats."""
+    model, logged, printed = build("fsdp2", device).model, [], []
+    factors = [1, math.nan, 1, 1, 1, math.nan, 1, math.nan] if dist.get_rank() else [1] * 8
+    model.head.register_forward_hook(lambda _, args, output: output * factors.pop(0))
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    names["steps"] = [[batch(0, dist.get_rank()), batch(1, dist.get_rank())]] * 2
+    yield names | {"log": logged.append, "print": printed.append}
+    assert [(each.replay, each.explanation.suspect_ranks) for each in printed] == [
+        ("vanished", [1]),
+        ("repeated", [1]),
+    ]
+    assert logged[0] > 0 and printed[1].explanation.first_module == "head"
+
+
+@contextlib.contextmanager
 def hosts(device, folder):
     """The last release began this log, and a run was killed in it."""
     job, log = build("fsdp2", device), folder / "incidents.jsonl"

@@ -68,7 +68,8 @@ def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):
     assert (vanished["replay"], vanished["skipped"]) == ("vanished", False)
     assert (repeated["replay"], repeated["skipped"]) == ("repeated", True)
     assert "It vanished in a second run" in output
-    assert "It began in the forward of layers.0.up, in micro-batch 1 on rank 1." in output
+    shown = re.search(r"^Step 102( .*\n.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert f"Step 62{shown[1]}" in output
     assert len(lines) == len(suspects)
     assert {line["reason"]: line["suspect_ranks"] for line in lines} == suspects
     spike, nan = (line for line in lines if line["skipped"])

@@ -13,7 +13,7 @@ def clear_gradients(model: Model) -> None:
         for param in model.parameters:
             param.grad = None
         for wrapper in model.wrappers:
-            if isinstance(wrapper, FullyShard):
+            if isinstance(wrapper, FullyShard) and wrapper.awaits_reduction():
                 fully_shard.drop_unreduced(wrapper.units)
             elif isinstance(wrapper, FSDP1):
                 fsdp1.drop_unreduced(wrapper.units)

@@ -27,12 +27,15 @@ class FullyShard(Wrapper):
         self._unsharded: list[Tensor] = []
         self._has_all_unsharded = False
 
-    def check_reduced(self, pipelined: bool) -> None:
+    def awaits_reduction(self) -> bool:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
             self._unsharded = [param for param in found if param is not None]
             self._has_all_unsharded = len(self._unsharded) == len(found)
-        if fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating):
+        return fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating)
+
+    def check_reduced(self, pipelined: bool) -> None:
+        if self.awaits_reduction():
             raise RuntimeError(
                 "fully_shard has not reduced these gradients: the last backward ran with gradient "
                 "sync off. Call set_requires_gradient_sync(True) before the last backward of a "

@@ -91,6 +91,10 @@ def test_the_reports_of_the_second_release():
     assert result.incidents == [] and len(result.rank_norms) == 0 and repr(result)
     assert incident.skipped and incident.recent_norms == incident.explanation.drifted == []
     assert incident.context == incident.suspect_contexts == {}
+    found = incident.explanation
+    assert {result.loss, incident.replay, found.first_module, found.phase, found.micro_batch} == {
+        None
+    }
 
 
 def _fit_with_second_callback(device):

@@ -39,7 +39,7 @@ from .._ranks.layout import Scope
 from .._rules.rule import Rule
 from .._torch.modes import never_compiled
 from .._torch.scaler import switched_off
-from . import limits, on_host, scaling
+from . import limits, on_host, pickling, scaling
 from . import optimizers as stepping
 from .decide import decide
 from .limits import MaxNorm, SkipAbove
@@ -477,23 +477,7 @@ class GradClipper:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values and public classes only, so that pickles outlast changes to our layout."""
-        selection = self._selection
-        return {
-            "parameters": [*selection.roots, *selection.tensors],
-            "norm_type": self._order,
-            "groups": self._process_groups,
-            "max_consecutive_skips": self._patience,
-            "on_skip": self._reporter.on_skip,
-            "incident_log": self._reporter.log,
-            "track_weights": self._track_weights,
-            "labels": self._labels and self._labels.as_plain(),
-            "limits": (self._max_norm, self._skip_above),
-            "blame": self._blame is not None,
-            "watch_ranks": self._reporter.watch is not None,
-            "state": self.state_dict(),
-            "attributes": {k: v for k, v in vars(self).items() if k not in _own_attributes()},
-        }
+        return pickling.taken_apart(self, _own_attributes())
 
     def __deepcopy__(self, copies: dict[int, Any]) -> GradClipper:
         """The copy talks over the same groups, which cannot be copied."""
@@ -503,24 +487,7 @@ class GradClipper:
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """This must not look at the model, which may itself be half unpickled."""
-        order, watch_ranks = state["norm_type"], state.get("watch_ranks", False)
-        self._configure(
-            Selection(state["parameters"]),
-            order,
-            state["groups"],
-            Reporter(order, state.get("on_skip"), state.get("incident_log"), watch_ranks),
-            state.get("track_weights", False),
-        )
-        if state.get("labels"):
-            self._use_labels(Labels.from_plain(state["labels"]))
-        if state.get("blame"):
-            self._blame = Blame(self._selection)
-            self._blame.follow_from_next_forward(None)
-        self.max_consecutive_skips = state["max_consecutive_skips"]
-        self.max_norm, self.skip_above = state["limits"]
-        self.load_state_dict(state["state"])
-        vars(self).update(state.get("attributes", {}))
+        pickling.put_together(self, state)
 
 
 @functools.cache

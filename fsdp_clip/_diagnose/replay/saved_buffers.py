@@ -193,9 +193,9 @@ def _is_plain(shard: Tensor) -> bool:
     return is_ordinary(shard) and not shard.is_quantized
 
 
-def _is_number(value: object) -> bool:
-    if issubclass(type(value), Tensor):
-        return isinstance(value, Tensor) and value.dim() == 0
+def _is_number(value: Any) -> bool:
+    if issubclass(type(value), Tensor):  # `isinstance` would wake up a proxy
+        return value.dim() == 0
     return value is None or type(value) in (int, float, bool)
 
 

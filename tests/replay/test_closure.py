@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fsdp_clip import GradClipper, ZClip
@@ -198,7 +198,7 @@ def _raises(device, layout):
     options = {"max_norm": ZClip(warmup_steps=1), "blame": True, "scaled": True, "skip_above": 50.0}
     run, sound = Run(device, layout, **options), Run(device, layout, **options)
     places = ["between", "forward", "backward"]
-    if layout.startswith("fsdp2") and not hasattr(run.model, "reset_iter_state"):
+    if isinstance(run.model, FSDPModule) and not hasattr(run.model, "reset_iter_state"):
         places.remove("backward")
     # Before the last micro-batch, gradients await their sync. In the last, that has begun.
     cases = itertools.product(places, ("first run", "second run"), (1, MICRO_BATCHES - 1))

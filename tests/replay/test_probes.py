@@ -235,7 +235,8 @@ def test_micro_batches_count_the_models_forwards(loop, plant, one_backward):
         for loss in [sum(losses)] if one_backward and loop != "reentrant" else losses:
             loss.backward()
 
-    with torch.autocast("cpu", torch.bfloat16):  # all micro-batches share the weights' casts
+    # All micro-batches share the weights' casts. An older torch loses a reentrant one's gradient.
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=loop != "reentrant"):
         assert place_of(traced(model, closure))[:3] == ("body", PLANTS[plant][0], 2)
 
 

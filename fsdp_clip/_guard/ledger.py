@@ -227,7 +227,7 @@ class Ledger:
             self._clipped.add(id(key))
 
     def forget(self, optimizers: Sequence[Optimizer]) -> None:
-        """Undo `record`."""
+        """Undo `record`, or the scaler's own `unscale_`."""
         for key in self._keys_of(optimizers):
             internals.forget(self.scaler, key)
             self._clipped.discard(id(key))

@@ -18,7 +18,6 @@ from .._diagnose.context import Context
 from .._diagnose.explain import Explanation
 from .._diagnose.incidents import Incident
 from .._diagnose.replay import report
-from .._diagnose.replay.clearing import abandon_pass, clear_gradients
 from .._diagnose.replay.probes import probing
 from .._diagnose.replay.randomness import RandomStates
 from .._diagnose.replay.saved_buffers import SavedBuffers
@@ -121,7 +120,9 @@ class Rerun:
         scaler = scaling.scaler_for(scaler, optimizers)
         selection, held = clipper._selection, list(parameters_in(optimizers))
         if self._is_in_closure:
-            abandon_pass(Model(selection, checked=False))
+            for wrapper in Model(selection, checked=False).wrappers:
+                wrapper.abandon_pass()
+            scaling.forget_unscaling(scaler, optimizers)  # which the closure may have done
         model = Model(selection, held, checked=False)
         stepping.check_outsiders(model, held, scaled=scaler is not None)
         route = plan_for(model, {}, Scope.of(*clipper._process_groups)).route
@@ -136,7 +137,7 @@ class Rerun:
             )
         self._check_all_would_rerun(model, route, home)
 
-        clear_gradients(model)
+        _clear_gradients(model)
         roots = selection.roots or ([] if selection.source is None else [selection.source])
         self._buffers.save(_modules_of(model))
         clipper._reporter.keeps_norms = True
@@ -181,9 +182,8 @@ class Rerun:
         fault = _incident(step, attempt)
         for tensor, before in zip(clipper._state.tensors(), state_before, strict=True):
             tensor.copy_(before)
-        if attempt.scaled:
-            attempt.scaled.take_back()
-        clear_gradients(attempt.gradients.model)
+        scaling.forget_unscaling(step.scaler, step.optimizers)
+        _clear_gradients(attempt.gradients.model)
         torch.clear_autocast_cache()  # the fault may lie in a weight's cast
         step.random_states.restore()
         return fault
@@ -205,6 +205,14 @@ class Rerun:
         if not step.roots:
             incident.explanation = report.led_by(_WITHOUT_MODULES, incident.explanation)
         return _finish(step, attempt, incident)
+
+
+def _clear_gradients(model: Model) -> None:
+    with modes.no_overrides():
+        for param in model.parameters:
+            param.grad = None
+    for wrapper in model.wrappers:
+        wrapper.drop_unreduced()
 
 
 def _modules_of(model: Model) -> list[nn.Module]:

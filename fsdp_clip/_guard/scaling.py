@@ -41,6 +41,12 @@ def check_caller_can_step(optimizers: Sequence[Optimizer]) -> None:
         )
 
 
+def forget_unscaling(scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:
+    """Their gradients are dropped, and they get new ones before the scaler's next update."""
+    if scaler:
+        Ledger.of(scaler).forget(optimizers)
+
+
 class ScaledStep:
     """One of our calls under a loss scaler. Making it raises if the scale cannot be known."""
 
@@ -95,10 +101,6 @@ class ScaledStep:
             self.update()
             self.note_gradients()
             raise
-
-    def take_back(self) -> None:
-        """The gradients are dropped, and the same optimizers get new ones in this round."""
-        self._ledger.forget(self._optimizers)
 
     def leave_to_caller(self) -> None:
         """The caller steps through the scaler, and updates it."""

@@ -60,13 +60,12 @@ def has_left_a_join(unit: Any) -> bool:
     return hasattr(unit, "_authoritative_rank")
 
 
-def abandon_pass(units: list[Any]) -> None:
-    """A reducer that has begun its all-reduces would refuse the next forward."""
-    for ddp in filter(None, map(ddp_of, units)):
-        try:
-            ddp.reducer._check_reducer_finalized()
-        except RuntimeError:
-            ddp.reducer._reset_state()
+def reset_unfinished_reducer(ddp: Any) -> None:
+    """One that has begun its all-reduces would refuse the next forward."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        ddp.reducer._reset_state()
 
 
 def averaged_by(ddp: Any) -> list[Tensor]:

@@ -49,15 +49,15 @@ def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: l
     return bool(waiting)
 
 
-def drop_unreduced(units: Sequence[Any]) -> None:
-    """Empty those three places."""
-    for group in (group for unit in units for group in param_groups(unit)):
+def drop_unreduced(groups: Sequence[Any]) -> None:
+    """Empty the places that `await_reduction` looks at."""
+    for param in unsharded_parameters(groups):
+        if param is not None:
+            param.grad = None
+    for group in groups:
         group._partial_reduce_output = None
-        for param in unsharded_parameters([group]):
-            if param is not None:
-                param.grad = None
-        for record in accumulating_parameters([group]):
-            record.unsharded_accumulated_grad = None
+    for record in accumulating_parameters(groups):
+        record.unsharded_accumulated_grad = None
 
 
 def abandon_pass(units: Sequence[Any]) -> None:

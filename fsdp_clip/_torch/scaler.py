@@ -73,7 +73,7 @@ def record(scaler: Any, optimizer: object, found_inf: Tensor, stepped: bool) -> 
 
 
 def forget(scaler: Any, optimizer: object) -> None:
-    del scaler._per_optimizer_states[id(optimizer)]
+    scaler._per_optimizer_states.pop(id(optimizer), None)
 
 
 @contextlib.contextmanager

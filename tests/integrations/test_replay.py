@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from fsdp_clip import GradClipper
 from ..replay.jobs import Fault, Switch, place_of
 from ..support.harness import run_ranks
 from ..support.layouts import mesh_of
+from ..support.oracle import assert_same_weights
 from ..support.training import bits
 from . import training
 
@@ -87,7 +89,67 @@ def test_masks_are_no_fault_and_a_planted_nan_is_found(ranks, setting):
     ranks(2, _real_model, *setting)
 
 
-def _under_accelerate(device):
+def _through_wrappers(model, optimizer, backward, scaler):
+    """A spike that vanishes, an overflow, a spike that repeats and a sound step, on one rank."""
+    twin = copy.deepcopy(model.module).cpu()
+    theirs = torch.optim.AdamW(twin.parameters(), 0.1)
+    clipper, faults = GradClipper(model, 0.5, skip_above=20.0), [1e3, 1, math.inf, 1e3, 1e3, 1]
+    if scaler is None:  # then that is no overflow, and runs again
+        faults.insert(2, math.inf)
+
+    def closure():
+        factor = faults.pop(0)
+        backward(model(torch.ones(2)).float().square().sum() * (factor if dist.get_rank() else 1))
+
+    results = [clipper.step(optimizer, closure=closure) for _ in range(4)]
+    replays = [incident.replay for result in results for incident in result.incidents]
+    assert replays == ["vanished", None if scaler else "repeated", "repeated"] and not faults
+    for _ in range(2):
+        theirs.zero_grad()
+        twin(torch.ones(2)).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        theirs.step()
+    assert_same_weights(model.module, twin)
+    assert scaler is None or scaler.get_scale() == 32
+
+
+def _under_accelerate(device, scaled):
+    from accelerate import Accelerator
+
+    training.act_like_torchrun(device)
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 1)
+    if scaled:  # it makes one only on a GPU
+        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.1))
+    _through_wrappers(model, optimizer, accelerator.backward, accelerator.scaler)
+    assert not optimizer.step_was_skipped
+
+
+def _under_fabric(device, scaled):
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins import MixedPrecision
+
+    training.act_like_torchrun(device)
+    plugins, scaler = [], None
+    if scaled:  # in float32, so that the weights compare
+        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        plugins[0].forward_context, plugins[0]._desired_input_dtype = nullcontext, torch.float32
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", plugins=plugins)
+    fabric.launch()
+    model = torch.nn.Linear(2, 1)
+    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 0.1))
+    _through_wrappers(model, optimizer, fabric.backward, scaler)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_a_frameworks_model_optimizer_and_scaler(framework, scaled):
+    pytest.importorskip(framework)
+    run_ranks(2, _under_accelerate if framework == "accelerate" else _under_fabric, scaled)
+
+
+def _first_step_under_accelerate(device):
     from accelerate import Accelerator
 
     training.act_like_torchrun(device)
@@ -105,4 +167,4 @@ def _under_accelerate(device):
 
 
 def test_accelerates_model_and_optimizer():
-    run_ranks(2, _under_accelerate)
+    run_ranks(2, _first_step_under_accelerate)

@@ -8,6 +8,7 @@ import math
 import pickle
 import random
 import sys
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,7 +25,7 @@ from fsdp_clip._base import devices
 
 from ..support.layouts import build, mesh_of, shard, start
 from ..support.models import Net, batch
-from ..support.oracle import error_of, near
+from ..support.oracle import error_of, near, true_norm
 from ..support.training import bits
 from .jobs import MICRO_BATCHES, WORLDS, Failure, Fault, Run, fail_after
 
@@ -155,6 +156,26 @@ def test_only_a_fault_that_repeats_counts_towards_the_patience():
     assert "1 steps in a row" in error_of(RuntimeError, clipper.step, optimizer, closure=closure)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_spikes_that_vanish_give_no_warning_of_too_many_skips():
+    (model, optimizer, clipper), factors = _single(skip_above=9.0), itertools.cycle([1e3, 1.0])
+    for _ in range(20):
+        clipper.step(optimizer, closure=lambda: (model(torch.ones(2)) * next(factors)).backward())
+    assert clipper.state_dict()["accepted_steps"] == 20
+
+
+def test_the_clipper_keeps_neither_the_loss_nor_a_gradient():
+    (model, optimizer, clipper), factors = _single(), [math.nan, 1]
+
+    def closure():
+        (loss := model(torch.ones(2)) * factors.pop(0)).backward()
+        return loss
+
+    kept = weakref.ref(clipper.step(optimizer, closure=closure).loss), weakref.ref(model.bias.grad)
+    optimizer.zero_grad()
+    assert [ref() for ref in kept] == [None, None]
+
+
 def test_a_vanished_fault_has_the_context_of_the_first_run():
     (model, optimizer, clipper), context, factors = _single(), {}, [math.inf, 1]
 
@@ -224,6 +245,41 @@ def _raises(device, layout):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2", "fsdp2-bf16", "hsdp"])
 def test_an_error_goes_through_and_the_next_step_is_right(ranks, layout):
     ranks(WORLDS[layout], _raises, layout)
+
+
+def _inside_a_unit(device):
+    job = build("fsdp2", device)
+    clipper = GradClipper(job.model.head, math.inf)
+
+    def closure(fails):
+        job.model.set_requires_gradient_sync(not fails)
+        job.loss().backward()
+        if fails:
+            raise Failure
+
+    error_of(Failure, clipper.step, [], closure=lambda: closure(True))
+    job.twin_backward()
+    expected = true_norm([param.grad for param in job.twins[0].head.parameters()])
+    assert clipper.step([], closure=lambda: closure(False)).total_norm.item() == near(expected)
+
+
+def test_a_submodule_keeps_no_unsynced_gradient_of_a_closure_that_raised(ranks):
+    ranks(2, _inside_a_unit)
+
+
+def test_an_error_after_the_closure_has_unscaled():
+    (model, optimizer, clipper), scaler = _single(), torch.amp.GradScaler("cpu")
+
+    def closure(fails):
+        scaler.scale(model(torch.ones(2))).backward()
+        scaler.unscale_(optimizer)
+        if fails:
+            raise Failure
+
+    for _ in range(2):
+        error_of(Failure, clipper.step, optimizer, scaler, closure=lambda: closure(True))
+        result = clipper.step(optimizer, scaler, closure=lambda: closure(False))
+        assert result.total_norm.item() == near(math.sqrt(3))
 
 
 def _static_graph(device):

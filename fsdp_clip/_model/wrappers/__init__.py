@@ -12,7 +12,7 @@ from .fsdp1 import FSDP1
 from .fully_shard import FullyShard, InsideFullyShard, units_around
 from .wrapper import Wrapper
 
-__all__ = ["DDP", "FSDP1", "FullyShard", "Wrapper", "wrappers_among"]
+__all__ = ["FSDP1", "FullyShard", "Wrapper", "wrappers_among"]
 
 _KINDS: tuple[type[Wrapper], ...] = (FullyShard, FSDP1, DDP)
 

@@ -8,7 +8,7 @@ from ..._base.warn import warn_once
 from ..._ranks.axis import axis_of
 from ..._ranks.layout import Layout
 from ..._torch.classes import Replicated
-from ..._torch.ddp import averaged_by, ddp_of, group_of, has_ever_reduced
+from ..._torch.ddp import averaged_by, ddp_of, group_of, has_ever_reduced, reset_unfinished_reducer
 from ..._torch.dtensor import local_of
 from ..._torch.tensors import version_of
 from .wrapper import Source, Wrapper, plain_sources
@@ -28,6 +28,10 @@ class DDP(Wrapper):
             layout, ddp = Layout(copied=(axis_of(group_of(unit)),)), ddp_of(unit)
             layouts.append(layout if ddp is None else layout.on(ddp.device))
         return layouts
+
+    def abandon_pass(self) -> None:
+        for ddp in filter(None, map(ddp_of, self.units)):
+            reset_unfinished_reducer(ddp)
 
     def sources(self) -> list[Source]:
         sources = []

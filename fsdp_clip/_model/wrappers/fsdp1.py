@@ -64,6 +64,12 @@ class FSDP1(Wrapper):
                 unclaimed.pop(id(shown), None)
         return pieces
 
+    def drop_unreduced(self) -> None:
+        fsdp1.drop_unreduced(self.units)
+
+    def abandon_pass(self) -> None:
+        fsdp1.abandon_pass(self.units)
+
     def sources(self) -> list[Source]:
         sources = []
         for unit, flat in zip(self.units, self._flats, strict=True):

@@ -27,7 +27,7 @@ class FullyShard(Wrapper):
         self._unsharded: list[Tensor] = []
         self._has_all_unsharded = False
 
-    def awaits_reduction(self) -> bool:
+    def _awaits_reduction(self) -> bool:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
             self._unsharded = [param for param in found if param is not None]
@@ -35,7 +35,7 @@ class FullyShard(Wrapper):
         return fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating)
 
     def check_reduced(self, pipelined: bool) -> None:
-        if self.awaits_reduction():
+        if self._awaits_reduction():
             raise RuntimeError(
                 "fully_shard has not reduced these gradients: the last backward ran with gradient "
                 "sync off. Call set_requires_gradient_sync(True) before the last backward of a "
@@ -46,6 +46,13 @@ class FullyShard(Wrapper):
     def replaced_parameters(self) -> dict[int, Tensor]:
         """After a forward, or without reshard_after_backward, a module shows gradless copies."""
         return {id(shown): sharded for shown, sharded in fully_shard.hidden_shards(self._groups)}
+
+    def drop_unreduced(self) -> None:
+        if self._awaits_reduction():
+            fully_shard.drop_unreduced(self._groups)
+
+    def abandon_pass(self) -> None:
+        fully_shard.abandon_pass(self.units)
 
     def sources(self) -> list[Source]:
         return [source for _, source in self.sources_by_module()]
@@ -86,6 +93,12 @@ class InsideFullyShard(Wrapper):
 
     def replaced_parameters(self) -> dict[int, Tensor]:
         return FullyShard(self.units).replaced_parameters()
+
+    def drop_unreduced(self) -> None:
+        FullyShard(self.units).drop_unreduced()
+
+    def abandon_pass(self) -> None:
+        FullyShard(self.units).abandon_pass()
 
     def sources(self) -> list[Source]:
         found = FullyShard(self.units).sources_by_module()

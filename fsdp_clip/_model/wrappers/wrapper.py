@@ -71,6 +71,19 @@ class Wrapper(ABC):
         """Layouts that name the units' groups, if no piece does."""
         return []
 
+    # For a closure
+
+    def drop_unreduced(self) -> None:
+        """Gradients that await their sync, which `zero_grad` misses and the next sync would add."""
+        return
+
+    @abstractmethod
+    def abandon_pass(self) -> None:
+        """End a forward or a backward that an error has cut short.
+
+        Without one it must do nothing, as an error before the model may have met this rank alone.
+        """
+
     # For `blame`
 
     @abstractmethod

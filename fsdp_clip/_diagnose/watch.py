@@ -38,7 +38,7 @@ class Watch:
 
     def after_step(self, gradients: Gradients, ranks: RankNorms, is_finite: Tensor) -> list[Alarm]:
         """Every rank must call this, before the optimizer's step."""
-        if reach.is_under_join(gradients):  # the ranks' counts of steps would part for good
+        if reach.is_under_join(gradients.model):  # the ranks' step counts would part for good
             warn_once(
                 f"watch_ranks cannot compare ranks under DDP's Join. {reach.AFTER_JOIN}",
                 never_raise=True,

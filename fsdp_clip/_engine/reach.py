@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._base.warn import warn_once
+from .._model.model import Model
 from .._ranks import collectives
 from .._ranks.axis import axis_of, world_size
 from .._ranks.cover import Chain
@@ -14,18 +15,18 @@ from .gradients import Gradients
 AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
 
 
-def _joined_units(gradients: Gradients) -> list[Any]:
+def _joined_units(model: Model) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
-    units = (unit for wrapper in gradients.model.wrappers for unit in wrapper.units)
+    units = (unit for wrapper in model.wrappers for unit in wrapper.units)
     return list(filter(ddp.is_under_join, units))
 
 
-def is_under_join(gradients: Gradients) -> bool:
-    return bool(_joined_units(gradients))
+def is_under_join(model: Model) -> bool:
+    return bool(_joined_units(model))
 
 
 def _under_join(gradients: Gradients) -> set[frozenset[int]]:
-    return {axis_of(ddp.group_of(unit)).ranks for unit in _joined_units(gradients)}
+    return {axis_of(ddp.group_of(unit)).ranks for unit in _joined_units(gradients.model)}
 
 
 def replicas_of(gradients: Gradients, order: float) -> Chain:
@@ -54,7 +55,7 @@ def check_skip_can_reach(gradients: Gradients) -> None:
             "`skip` has to reach every rank that holds the model, but these parameters name no "
             "group. Pass process_group to the GradClipper, or build it from the DDP module."
         )
-    if is_under_join(gradients):
+    if is_under_join(gradients.model):
         raise ValueError(
             "`skip` cannot reach ranks that have run out of data under DDP's Join. Leave it out, "
             f"or give every rank the same number of batches. {AFTER_JOIN}"
@@ -73,7 +74,7 @@ def warn_if_ranks_are_left_out(gradients: Gradients) -> None:
             "all the ranks that hold this model.",
             never_raise=True,
         )
-    if any(map(ddp.has_left_a_join, _joined_units(gradients))):
+    if any(map(ddp.has_left_a_join, _joined_units(gradients.model))):
         warn_once(
             "DDP still looks as it does under Join, so each replica decides alone whether to "
             f"skip. {AFTER_JOIN}",

@@ -266,8 +266,7 @@ class GradClipper:
         skip: bool | Tensor | None,
         context: Context,
     ) -> ClipResult:
-        optimizers = stepping.as_list(optimizers)
-        stepping.check_steppable(optimizers)
+        optimizers = stepping.steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
         attempt = self._judge(optimizers, scaler, skip)
         result = self._apply(attempt, context)

@@ -32,7 +32,9 @@ def as_list(optimizers: Optimizers) -> list[Optimizer]:
     return list({id(layers_of(each)[-1]): each for each in given}.values())
 
 
-def check_steppable(optimizers: Sequence[Optimizer]) -> None:
+def steppable(given: Optimizers) -> list[Optimizer]:
+    """`as_list`, for a call that steps them itself."""
+    optimizers = as_list(given)
     for optimizer in optimizers:
         kind: Any = type(layers_of(optimizer)[-1])
         if _needs_arguments(kind):
@@ -40,6 +42,7 @@ def check_steppable(optimizers: Sequence[Optimizer]) -> None:
                 f"{kind.__name__}.step needs an argument, such as a closure, so GradClipper.step "
                 "cannot call it. Call clip_() inside the closure, or before_step() before the step."
             )
+    return optimizers
 
 
 @functools.lru_cache(maxsize=64)

@@ -30,7 +30,7 @@ from .._ranks import exchange
 from .._ranks.axis import world_size
 from .._ranks.layout import Scope
 from .._ranks.route import Route
-from .._torch import compiler, ddp, modes
+from .._torch import compiler, modes
 from . import optimizers as stepping
 from . import scaling
 from .optimizers import Optimizers
@@ -115,8 +115,7 @@ class Rerun:
         context: Context,
     ) -> _Step:
         """Whatever is wrong with the call raises here, while the gradients are as they were."""
-        optimizers = stepping.as_list(optimizers)
-        stepping.check_steppable(optimizers)
+        optimizers = stepping.steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
         selection, held = clipper._selection, list(parameters_in(optimizers))
         if self._is_in_closure:
@@ -147,7 +146,7 @@ class Rerun:
 
     def _check_all_would_rerun(self, model: Model, route: Route, home: torch.device) -> None:
         """A rank that ran the closure once would hang those that run it twice."""
-        if any(ddp.is_under_join(unit) for wrapper in model.wrappers for unit in wrapper.units):
+        if reach.is_under_join(model):
             raise ValueError(
                 "Under DDP's Join, the ranks cannot agree to run a closure again. Leave it out, or "
                 f"give every rank the same number of batches. {reach.AFTER_JOIN}"

@@ -11,6 +11,7 @@ from .._torch.tensors import PLAIN_TYPES
 from .batch import Form
 
 BLOCK = 2**19  # elements to copy at a time, which is 4 MiB as float64
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -21,6 +22,12 @@ def is_ordinary(tensor: Tensor) -> bool:
 def is_freed(tensor: Tensor) -> bool:
     """Whether an ordinary tensor has elements but no memory, as FSDP leaves its gathered copies."""
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def has_floats(tensor: Tensor) -> bool:
+    """Whether it is ordinary, and holds real floats of 16 bits or more that can be read."""
+    is_plain = is_ordinary(tensor) and tensor.dtype in _FLOATS and not tensor.is_meta
+    return is_plain and tensor.numel() > 0 and not is_freed(tensor)
 
 
 def is_dense(tensor: Tensor) -> bool:

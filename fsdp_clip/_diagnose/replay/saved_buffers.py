@@ -21,9 +21,9 @@ from ..._kernels.memory import is_freed, is_ordinary
 from ..._torch.dtensor import local_of
 from ..._torch.modules import buffers_of
 from ..._torch.tensors import foreach_copy_, version_of
+from ..buffers import STATISTICS
 
 _LARGE = 2**16  # bytes
-_STATISTICS = ("running_mean", "running_var")  # constant only while their module is in eval mode
 
 # An address and a shape, which change when `.data` is assigned to or an observer is resized.
 _Place = tuple[int, torch.Size]
@@ -58,7 +58,8 @@ class SavedBuffers:
             if buffer is None or _may_get_values(buffer) or buffer.is_nested:
                 continue
             shard = local_of(buffer)
-            if not _is_plain(shard) or (shard.nbytes > _LARGE and name not in _STATISTICS):
+            # Running statistics are constant only while their module is in eval mode.
+            if not _is_plain(shard) or (shard.nbytes > _LARGE and name not in STATISTICS):
                 self._kept[key] = earlier.get(key) or _Kept(name, buffer)
             else:
                 by_kind[shard.device, shard.dtype].append(shard)

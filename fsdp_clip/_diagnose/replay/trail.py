@@ -15,11 +15,10 @@ from torch.linalg import vector_norm
 
 from ..._base import devices
 from ..._kernels.foreach import at_least_float32
-from ..._kernels.memory import is_freed, is_ordinary
+from ..._kernels.memory import has_floats, is_freed, is_ordinary
 from ..._torch import modes, tensors
 from ..._torch.dtensor import local_of
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ROWS = 4096  # of each page of readings
 
 
@@ -55,9 +54,7 @@ class Call:
 class Kind(enum.Enum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
-    ARRIVING = (
-        enum.auto()
-    )  # a gradient that comes to the model from the loss, or from a later stage
+    ARRIVING = enum.auto()  # a gradient from the loss, or from a later stage
     LEAVING = enum.auto()  # one that a module hands to another, or to a weight
 
 
@@ -116,12 +113,11 @@ def _unobserved() -> Iterator[None]:
 def _values_of(seen: Iterable[Tensor | None]) -> Iterator[Tensor]:
     """This rank's real numbers. Other subclasses than DTensor, and 8-bit floats, are left out."""
     for tensor in seen:
-        if tensor is None or (values := local_of(tensor)).is_nested or values.is_meta:
+        if tensor is None or (values := local_of(tensor)).is_nested:
             continue
         if values.is_sparse:
             values = tensors.stored_values(values)
-        if is_ordinary(values) and values.numel() and not is_freed(values):
-            if values.is_complex():
-                values = torch.view_as_real(values.resolve_conj())
-            if values.dtype in _DTYPES:
-                yield values
+        if values.is_complex() and is_ordinary(values) and not is_freed(values):
+            values = torch.view_as_real(values.resolve_conj())
+        if has_floats(values):
+            yield values

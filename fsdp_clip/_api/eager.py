@@ -50,6 +50,7 @@ def get_total_norm(
     foreach: bool | None,
     pp_mesh: Group | None,
     process_group: Group | None,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     order = norm_order(norm_type)
     selection = Selection(tensors)
@@ -65,8 +66,10 @@ def get_total_norm(
             "norm of the weights, and clip_grad_norm_(model, math.inf) that of the gradients."
         )
     model, scope = Model(selection, as_values=True), Scope.of(pp_mesh, process_group)
-    _, result = total_norm(gradients_of(model, scope, foreach), order, error_if_nonfinite)
-    return result
+    norm, result = total_norm(gradients_of(model, scope, foreach), order, error_if_nonfinite)
+    if dtype is None:
+        return result
+    return torch.empty_like(result, dtype=dtype).fill_(norm)
 
 
 @entry_point

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from .._compile.tracing import is_tracing, listed, trace
@@ -63,20 +64,24 @@ def get_total_norm(
     pp_mesh: Group | None = None,
     *,
     process_group: Group | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The norm of `tensors` as one vector, each sharded as its own placements say.
 
     Gradients show neither marks nor FSDP1. To measure a model, call
-    `clip_grad_norm_(model, math.inf)`, where the arguments are described.
+    `clip_grad_norm_(model, math.inf)`, where the arguments are described. `dtype` is that of the
+    result, and does not change its accuracy before that rounding.
     """
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise TypeError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     norm_type = math.inf if norm_type == "inf" else norm_type
     if is_tracing(norm_type) and norm_type > 0:
         tensors = listed(tensors)
         if (call := trace(tensors, foreach, (pp_mesh, process_group), as_values=True)) is not None:
-            _, result = call.total_norm(norm_type, error_if_nonfinite)
-            return result
+            norm, result = call.total_norm(norm_type, error_if_nonfinite)
+            return result if dtype is None else norm.to(dtype)
     return eager.get_total_norm(
-        tensors, norm_type, error_if_nonfinite, foreach, pp_mesh, process_group
+        tensors, norm_type, error_if_nonfinite, foreach, pp_mesh, process_group, dtype
     )
 
 

@@ -10,6 +10,7 @@ from .._model.pieces import homes_in
 from .._model.selection import Parameters, Selection
 from .._ranks.axis import Axis, Group, axis_from_argument
 from .._ranks.layout import REPLICA, Layout
+from .._torch.absent import needed_by
 
 
 def mark_sharded(parameters: Parameters, group: Group) -> None:
@@ -30,6 +31,7 @@ def mark_tied(parameters: Parameters, group: Group) -> None:
     _mark(parameters, TIED, group)
 
 
+@needed_by("a mark")
 def _mark(parameters: Parameters, kind: str, group: Group) -> None:
     axis = axis_from_argument(group, "group")
     selection = Selection(parameters)

@@ -26,8 +26,9 @@ def entry_point(function: _F) -> _F:
                 with torch.profiler.record_function(name):
                     return function(*args, **kwargs)
         except AttributeError as error:
-            if clear := absent.explained(error):
-                raise clear from error
+            if absent.is_lost_name(error):
+                cure = "try clip_grad_norm_ on the module, which needs the fewest such names"
+                raise absent.refusal(error.name, "this call", cure) from error
             raise
 
     return modes.never_compiled(cast(_F, call))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .._torch import compiler
+from .._torch.classes import ScriptModule
 
 
 def before_forward(module: nn.Module, call: Callable[[], None]) -> RemovableHandle | None:
@@ -17,7 +17,7 @@ def before_forward(module: nn.Module, call: Callable[[], None]) -> RemovableHand
 
     Returns None for a module that takes no hooks: TorchScript's, or one that is half unpickled.
     """
-    if isinstance(module, torch.jit.ScriptModule) or "training" not in vars(module):
+    if isinstance(module, ScriptModule) or "training" not in vars(module):
         return None
     return module.register_forward_pre_hook(_Hook(call))
 

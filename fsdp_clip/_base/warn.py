@@ -7,6 +7,9 @@ import logging
 import warnings
 from types import FrameType
 
+import torch
+
+_NOT_THE_CALLERS = "fsdp_clip.", "torch.", "contextlib"
 _given: dict[str, object] = {}
 
 
@@ -27,9 +30,18 @@ def warn_once(message: str, never_raise: bool = False) -> None:
     _given[message] = warnings.filters
 
 
+def warn_left_out(check: str, lost: str | None) -> None:
+    """`lost` is the name that is missing. See Note [A lost name]."""
+    warn_once(
+        f"torch {torch.__version__} lacks a private name ({lost}), so fsdp_clip leaves out "
+        f"{check}, which torch's own clip lacks too. Upgrade fsdp_clip to get it back.",
+        never_raise=True,
+    )
+
+
 def callers_frame() -> tuple[FrameType | None, int]:
     """The first frame outside this library and torch, and its `stacklevel` for the one who asks."""
     frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith(("fsdp_clip.", "torch.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLERS):
         frame, level = frame.f_back, level + 1
     return frame, level

@@ -23,6 +23,7 @@ from .._model.wrappers import FullyShard
 from .._model.wrappers.wrapper import Source, plain_sources
 from .._ranks.axis import Axis, world_size
 from .._torch import modes, tensors
+from .._torch.absent import needed_by
 from .._torch.dtensor import local_of
 
 _MOST_PENDING = 16  # norms for each hook, before they are made one
@@ -61,6 +62,12 @@ class Blame:
         self._waiting: dict[object, RemovableHandle] = {}  # hooks for the next forward
         self._last: Measurement | None = None
         weakref.finalize(self, _remove, self._hooks, self._waiting)
+
+    @needed_by("blame")
+    def start(self, model: Model) -> None:
+        """Follow it, and read now what the hooks would first read in a backward."""
+        for source in self.follow(model):
+            source.has_gradient()
 
     def follow(self, model: Model) -> list[Source]:
         """Hook whatever has been wrapped, added or unfrozen since the last call."""
@@ -101,7 +108,7 @@ class Blame:
 
     def _follow_root(self, root: nn.Module) -> None:
         model = Model(self._selection, checked=False)
-        self.follow(model)
+        self.start(model)
         if model.wrappers:
             self.follow_from_next_forward(model)
 

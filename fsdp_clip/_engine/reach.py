@@ -10,6 +10,7 @@ from .._ranks import collectives
 from .._ranks.axis import axis_of, world_size
 from .._ranks.cover import Chain
 from .._torch import ddp
+from .._torch.absent import needed_by
 from .gradients import Gradients
 
 AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
@@ -19,6 +20,15 @@ def _joined_units(model: Model) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
     units = (unit for wrapper in model.wrappers for unit in wrapper.units)
     return list(filter(ddp.is_under_join, units))
+
+
+@needed_by(
+    "a decision among replicas", "leave out skip, closure, on_skip, incident_log and watch_ranks"
+)
+def require_replicas(model: Model) -> None:
+    """Or the replicas would decide apart, only because this torch does not tell of them."""
+    for wrapper in model.wrappers:
+        wrapper.require_replicas()
 
 
 def is_under_join(model: Model) -> bool:
@@ -51,6 +61,7 @@ def check_skip_can_reach(gradients: Gradients) -> None:
     route = gradients.plan.route
     named = route.everyone or any(layout.axes or layout.mesh for layout in gradients.plan.layouts)
     if not named and world_size() > 1:
+        require_replicas(gradients.model)
         raise ValueError(
             "`skip` has to reach every rank that holds the model, but these parameters name no "
             "group. Pass process_group to the GradClipper, or build it from the DDP module."
@@ -66,6 +77,7 @@ def warn_if_ranks_are_left_out(gradients: Gradients) -> None:
     """For a decision that is meant for all ranks. Separate jobs look the same, so it only warns."""
     route = gradients.plan.route
     if route.scope.whole is None and route.reached < world_size():
+        require_replicas(gradients.model)
         groups = " and ".join(map(str, dict.fromkeys(route.everyone))) or "no other rank"
         warn_once(
             f"This GradClipper's decision to skip reaches only {route.reached} of {world_size()} "

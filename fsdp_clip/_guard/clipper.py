@@ -37,6 +37,7 @@ from .._ranks.axis import Group, this_rank, world_size
 from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
+from .._torch.absent import needed_by
 from .._torch.modes import never_compiled
 from .._torch.scaler import switched_off
 from . import limits, on_host, pickling, scaling
@@ -93,6 +94,7 @@ class GradClipper:
 
     _blame: Blame | None
 
+    @needed_by("this GradClipper", "call clip_grad_norm_ on the module")
     def __init__(
         self,
         parameters: Parameters,
@@ -132,13 +134,15 @@ class GradClipper:
                 f"{'blame' if blame else 'watch_ranks'} needs the wrappers, which bare tensors "
                 "lack. Pass their module."
             )
+        if reporter.is_on:
+            reach.require_replicas(Model(self._selection, checked=False))
         if labels.track or labels.clip_by:
             self._agree_on(labels, scope)
             self._use_labels(labels)
         self.max_norm, self.skip_above = max_norm, skip_above
         if blame or watch_ranks:
             self._blame, model = Blame(self._selection), Model(self._selection, checked=False)
-            self._blame.follow(model)
+            self._blame.start(model)
             self._blame.follow_from_next_forward(model)
 
     def _configure(

@@ -29,6 +29,7 @@ from .._base.devices import move
 from .._engine.labelers import parameters_in
 from .._torch import modes
 from .._torch import scaler as internals
+from .._torch.absent import needed_by
 from .._torch.dtensor import local_of
 from .._torch.optimizer_wrappers import layers_of
 from .._torch.tensors import stored_values, version_of
@@ -65,6 +66,8 @@ class Ledger:
     """See Note [Rounds]. A scaler has at most one, from the first time that we are given it."""
 
     def __init__(self, scaler: GradScaler) -> None:
+        with needed_by("a loss scaler", "call scaler.unscale_ and clip_grad_norm_ yourself"):
+            internals.require_names(scaler)
         self.scaler = scaler
         self._plain: dict[str, Callable[..., Any]] = {m: getattr(scaler, m) for m in _METHODS}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

@@ -115,6 +115,6 @@ def stamp_of(gradients: Gradients) -> object:
         with modes.no_overrides():
             sample = [param.grad for param in own[:: len(own) // _SAMPLE + 1]]
             versions = [version_of(tensor) for tensor in sample + tensors if tensor is not None]
-    except RuntimeError:  # tensors that were made in inference mode count no versions
+    except (RuntimeError, AttributeError):  # inference mode counts none, or torch lacks the name
         versions = []
     return list(map(weakref.ref, map(Tensor.untyped_storage, ordinary))), versions

@@ -30,7 +30,8 @@ from .._ranks import exchange
 from .._ranks.axis import world_size
 from .._ranks.layout import Scope
 from .._ranks.route import Route
-from .._torch import compiler, modes
+from .._torch import autograd, compiler, modes
+from .._torch.absent import needed_by
 from . import optimizers as stepping
 from . import scaling
 from .optimizers import Optimizers
@@ -65,7 +66,7 @@ class Rerun:
 
     def __init__(self) -> None:
         self._buffers = SavedBuffers()
-        self._stages_agree = False
+        self._stages_agree = self._has_all_names = False
         self._is_in_closure = False  # it stays so if that raises
 
     def step(
@@ -123,6 +124,9 @@ class Rerun:
                 wrapper.abandon_pass()
             scaling.forget_unscaling(scaler, optimizers)  # which the closure may have done
         model = Model(selection, held, checked=False)
+        if not self._has_all_names:
+            _require_names(model)
+            self._has_all_names = True
         stepping.check_outsiders(model, held, scaled=scaler is not None)
         route = plan_for(model, {}, Scope.of(*clipper._process_groups)).route
         with modes.no_overrides():
@@ -204,6 +208,16 @@ class Rerun:
         if not step.roots:
             incident.explanation = report.led_by(_WITHOUT_MODULES, incident.explanation)
         return _finish(step, attempt, incident)
+
+
+@needed_by("a closure")
+def _require_names(model: Model) -> None:
+    """Or a lost one would end the run at its first bad step."""
+    for wrapper in model.wrappers:
+        wrapper.require_for_closure()
+    reach.require_replicas(model)
+    autograd.require_names()
+    compiler.require_names()
 
 
 def _clear_gradients(model: Model) -> None:

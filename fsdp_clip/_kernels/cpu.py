@@ -41,7 +41,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
         tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
     if out.ndim == 0 and batch.foreach and batch.form is Form.DENSE:
         for pack in _packs(tensors, sizes):
-            found += foreach_norm(pack, order, dtype=torch.float64)
+            found += foreach_norm(pack, ord=order, dtype=torch.float64)
     elif tensors:
         found += foreach.norms(tensors, order, torch.float64, batch.foreach)
     foreach.powers_from(found, slots, order, out)

@@ -49,7 +49,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
 
 def norms(tensors: list[Tensor], order: float, dtype: torch.dtype, foreach: bool) -> list[Tensor]:
     if foreach:
-        return list(foreach_norm(tensors, order, dtype=dtype))
+        return list(foreach_norm(tensors, ord=order, dtype=dtype))
     return [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 

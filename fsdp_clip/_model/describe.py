@@ -14,6 +14,7 @@ from . import marks
 from .model import Model
 from .pieces import Home, Piece
 from .placements import Layouts
+from .plain_shards import check_plain_shards
 from .search import units_holding
 from .selection import Selection
 
@@ -25,7 +26,8 @@ def describe(
 
     Args:
         moved: By position, the specs of gradients that are placed unlike their parameters.
-        any_subset: Accept some of FSDP1's parameters without their unit and without a mark.
+        any_subset: Accept shards whose group is not sure, as some of FSDP1's parameters are
+            without their unit and without a mark.
     """
     pieces, layouts = unmarked_pieces(model, any_subset), Layouts()
     marked: dict[tuple[Layout, marks.Marks, bool], Layout] = {}
@@ -46,6 +48,8 @@ def describe(
             # Without a spec, it is the whole gradient, as `full_tensor()` gives it.
             placed = layouts.of(spec) if spec else base.gathered()
             piece.gradient_layout = with_marks(placed, piece)
+    if not any_subset:
+        check_plain_shards(model, pieces)
     return pieces
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 
 from .._torch import ddp, fsdp1
+from .._torch.absent import needed_by
 from .._torch.classes import DTensor, FullyShardedDataParallel
 from .model import Model
 
@@ -27,6 +28,9 @@ def check_hidden_weights(model: Model) -> None:
                 "and call mark_sharded(subset, model.process_group)."
             )
     source, seen = model.selection.source, set(map(id, model.parameters))
+    if not model.as_values:
+        with needed_by("a list of FSDP1's parameters", "pass the module"):
+            fsdp1.require_tags([] if source is None else source.modules(), model.selection.tensors)
     for _, weight in _loose_tensors(modules if source is None else source.modules()):
         shard = ddp.shard_behind(weight) if isinstance(weight, DTensor) else None
         if shard is not None and id(shard) not in seen:

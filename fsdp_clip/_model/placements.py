@@ -68,11 +68,9 @@ def _read_mesh(mesh: DeviceMesh) -> tuple[tuple[Axis | None, ...], Layout]:
 
 
 def _real_axes(mesh: DeviceMesh) -> list[Axis]:
-    if not groups.has_groups(mesh):
-        return []
     try:
-        own = [group for group in mesh.get_all_groups() if group in groups.registered_groups()]
-    except RuntimeError:  # destroyed since; these groups are optional
+        own = list(filter(groups.is_registered, mesh.get_all_groups()))
+    except (RuntimeError, IndexError):  # never made, or destroyed since; these groups are optional
         return []
     # Frameworks give the "fake" backend to axes that they never reduce over. Its all-reduce
     # returns at once, having done nothing.

@@ -15,9 +15,9 @@ from collections import deque
 from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from .._torch.classes import ScriptModule
 from .._torch.fully_shard import newest_unit
 from .._torch.modules import scripted_tables_of, tables_of
 from .wrappers import wrappers_among
@@ -44,7 +44,7 @@ class Tree:
         self.plans: deque[Any] = deque(maxlen=MOST_PLANS)
         self._root, self._inner = weakref.ref(root), modules[1:]
         self._types = list(map(type, modules))  # `fully_shard` and `replicate` change them
-        is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        is_scripted = any(isinstance(module, ScriptModule) for module in modules)
         self._tables_of = scripted_tables_of if is_scripted else tables_of
 
         tables = self._tables_of(modules)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from .._ranks.axis import this_rank, world_size
 from .._torch import groups
+from .._torch.absent import needed_by
 
 _Record = TypeVar("_Record")
 _Answer = TypeVar("_Answer")
@@ -40,6 +41,7 @@ def own_part_of(store: Any, folder: str = "") -> Any:
     return dist.PrefixStore(f"fsdp_clip/{attempt}/{folder}", store)
 
 
+@needed_by("the patch")
 def job_store(folder: str = "") -> Any:
     return own_part_of(groups.store(), folder)
 

@@ -73,7 +73,7 @@ def world() -> Axis | None:
 
 
 def is_live(group: ProcessGroup) -> bool:
-    return group in groups.registered_groups() or not groups.was_registered(group)
+    return groups.is_registered(group) or not groups.was_registered(group)
 
 
 # Listing a group's ranks takes time in proportion to their number.
@@ -92,7 +92,7 @@ def axis_of(group: ProcessGroup) -> Axis:
 
 
 def _read_group(group: ProcessGroup) -> Axis:
-    if group not in groups.registered_groups():
+    if not groups.is_registered(group):
         ranks = (this_rank() + (place - group.rank()) * id(group) for place in range(group.size()))
         return Axis(frozenset(ranks), weakref.ref(group), foreign=True)
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))

@@ -8,10 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
+
+from .absent import require
+
+_tracker = ModuleTracker()  # never entered, so it hooks nothing
+
+
+def require_names() -> None:
+    require(torch, "_C._are_functorch_transforms_active", "Tensor._backward_hooks")
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _tracker.is_bw
 
 
 def is_transformed() -> bool:

@@ -1,25 +1,33 @@
-"""The distributed classes, which a torch built without distributed support lacks."""
+"""Classes that a torch may lack, as one built without distributed support does."""
 
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from .absent import name_or
+
+
+class _Absent:
+    """Stands in for a class that this torch lacks. Nothing is an instance of it."""
+
+
+# Without these two, a model under `replicate` counts as the plain replica that it is, and a
+# gradient that is still on its way goes through its own operators.
+Replicated = name_or(_Absent, "torch.distributed._composable.replicate:DDP")
+AsyncCollectiveTensor = name_or(
+    _Absent, "torch.distributed._functional_collectives:AsyncCollectiveTensor"
+)
+ScriptModule = name_or(_Absent, "torch.jit:ScriptModule")  # TorchScript is being removed
+
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed import ProcessGroup
-    from torch.distributed._composable.replicate import DDP as Replicated
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FlatParameter, FSDPModule, FullyShardedDataParallel
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
     from torch.distributed.tensor import DTensor, Partial, Replicate
 else:
-
-    class _Absent:
-        """Stands in for a class that this torch lacks. Nothing is an instance of it."""
-
-    AsyncCollectiveTensor = DeviceMesh = DTensor = FlatParameter = FSDPModule = _Absent
-    FullyShardedDataParallel = Partial = ProcessGroup = Replicate = Replicated = _Absent
-    ShardedGradScaler = _Absent
+    DeviceMesh = DTensor = FlatParameter = FSDPModule = FullyShardedDataParallel = _Absent
+    Partial = ProcessGroup = Replicate = ShardedGradScaler = _Absent
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -32,5 +40,6 @@ __all__ = [
     "ProcessGroup",
     "Replicate",
     "Replicated",
+    "ScriptModule",
     "ShardedGradScaler",
 ]

@@ -8,13 +8,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .absent import name_or, require
 from .modes import never_compiled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Older compilers cannot hand a module to a function that they run while tracing.
-CAN_TRACE = torch.__version__ >= "2.13"
 _HAS_GROUPS = dist.is_available()
+_CAN_GUARD_GROUPS = all(
+    name_or(False, f"torch.distributed.distributed_c10d:_world.{name}") is not False
+    for name in ("default_pg", "pg_map")
+)
+# Older compilers cannot hand a module to a function that they run while tracing. A call that is
+# not traced is a graph break, and as right as any other.
+CAN_TRACE = torch.__version__ >= "2.13" and (_CAN_GUARD_GROUPS or not _HAS_GROUPS)
 
 
 def traced_if_possible(function: _F) -> _F:
@@ -26,6 +32,12 @@ def run_when_traced(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def require_names() -> None:
+    """Those with which a second run gets around compiled code."""
+    require(torch, "_dynamo.eval_frame._stance.stance")
+    require(torch.nn.Module, "_call_impl", "_compiled_call_impl")
 
 
 def is_compiled(function: Any) -> bool:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .absent import require
 from .classes import ProcessGroup, Replicated
-from .dtensor import spec_of
+
+_CAN_DEFER = hasattr(DistributedDataParallel, "finalize_backward")  # from torch 2.15 on
 
 
 def _state_of(unit: Any) -> Any:
-    from torch.distributed._composable import replicate
-
-    return replicate.state(unit)
+    return dist._composable.replicate.state(unit)
 
 
 def ddp_of(unit: Any) -> Any:
@@ -42,7 +42,7 @@ def shard_behind(tensor: Tensor) -> Tensor | None:
         return None
     for node, _ in tensor.grad_fn.next_functions:
         leaf = getattr(node, "variable", None)
-        if type(leaf) is not type(tensor) and leaf is not None and spec_of(leaf) is not None:
+        if type(leaf) is nn.Parameter:
             return leaf
     return None
 
@@ -60,11 +60,26 @@ def has_left_a_join(unit: Any) -> bool:
     return hasattr(unit, "_authoritative_rank")
 
 
-def reset_unfinished_reducer(ddp: Any) -> None:
-    """One that has begun its all-reduces would refuse the next forward."""
+def _is_unfinished(ddp: Any) -> bool:
+    """Whether its reducer has begun all-reduces whose results are not yet in the gradients."""
     try:
         ddp.reducer._check_reducer_finalized()
     except RuntimeError:
+        return True
+    return False
+
+
+def awaits_finalization(ddp: Any) -> bool:
+    return _CAN_DEFER and ddp.require_manual_backward_finalization and _is_unfinished(ddp)
+
+
+def require_for_closure(ddp: Any) -> None:
+    require(ddp, "reducer._check_reducer_finalized", "reducer._reset_state")
+
+
+def reset_unfinished_reducer(ddp: Any) -> None:
+    """It would refuse the next forward."""
+    if _is_unfinished(ddp):
         ddp.reducer._reset_state()
 
 

@@ -1,12 +1,15 @@
-"""DTensor. A spec has a `mesh` and `placements`."""
+"""DTensor. A spec has a `mesh` and `placements`.
+
+Its private fields are only faster than its public properties, which take over if they are lost.
+"""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Sequence
-from types import NoneType, SimpleNamespace
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,29 +21,55 @@ _ORDERS = {"sum": 1.0, "max": math.inf, "min": -math.inf}
 LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spec there
 
 
+class _PublicSpec(NamedTuple):
+    mesh: Any
+    placements: tuple[Any, ...]
+
+
 def spec_of(tensor: Tensor | None) -> Any:
     """A DTensor's spec, the one that DDP has left on a shard, or None."""
-    return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, LEFT_SPEC, None)
+    if not isinstance(tensor, DTensor):
+        return getattr(tensor, LEFT_SPEC, None)
+    try:
+        spec = tensor._spec
+        _ = spec.mesh, spec.placements  # these are private too
+    except AttributeError:
+        return _PublicSpec(tensor.device_mesh, tensor.placements)
+    return spec
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    try:
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    except AttributeError:
+        with torch.no_grad():
+            local = tensor.to_local()  # type: ignore[attr-defined]
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
 def specs_of(tensors: Sequence[Any]) -> list[Any]:
     """The spec of each DTensor among `tensors`, and None for the rest."""
     types = set(map(type, tensors))
-    if types == {DTensor}:
-        return [tensor._spec for tensor in tensors]
     if types <= _ALREADY_LOCAL:
         return [None] * len(tensors)
-    return [tensor._spec if isinstance(tensor, DTensor) else None for tensor in tensors]
+    try:
+        if types == {DTensor}:
+            specs = [tensor._spec for tensor in tensors]
+        else:
+            specs = [tensor._spec if isinstance(tensor, DTensor) else None for tensor in tensors]
+        if sample := next(filter(None, specs), None):
+            _ = sample.mesh, sample.placements
+    except AttributeError:
+        return [spec_of(tensor) if isinstance(tensor, DTensor) else None for tensor in tensors]
+    return specs
 
 
 def locals_of(tensors: Sequence[Any]) -> list[Any]:
     """`local_of` for each of `tensors`. None stays None."""
-    shards = [tensor._local_tensor if type(tensor) is DTensor else tensor for tensor in tensors]
+    try:
+        shards = [each._local_tensor if type(each) is DTensor else each for each in tensors]
+    except AttributeError:
+        shards = list(tensors)
     return shards if set(map(type, shards)) <= _ALREADY_LOCAL else list(map(local_of, shards))
 
 
@@ -51,10 +80,13 @@ def shards_placed_as(tensors: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
     """
     if not any(specs):
         return [tensor if type(tensor) is Tensor else None for tensor in tensors]
-    return [
-        tensor._local_tensor if type(tensor) is DTensor and tensor._spec is spec else None
-        for tensor, spec in zip(tensors, specs, strict=True)
-    ]
+    try:
+        return [
+            tensor._local_tensor if type(tensor) is DTensor and tensor._spec is spec else None
+            for tensor, spec in zip(tensors, specs, strict=True)
+        ]
+    except AttributeError:
+        return [None] * len(tensors)
 
 
 def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: Any) -> Tensor:
@@ -64,7 +96,7 @@ def stand_in(dtype: torch.dtype, device: torch.device, mesh: Any, placements: An
     """
     tensor = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
     if mesh is not None:
-        setattr(tensor, LEFT_SPEC, SimpleNamespace(mesh=mesh, placements=tuple(placements)))
+        setattr(tensor, LEFT_SPEC, _PublicSpec(mesh, tuple(placements)))
     return tensor
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from .classes import FlatParameter, ProcessGroup
+from .absent import require
+from .classes import FlatParameter, FullyShardedDataParallel, ProcessGroup
+from .tensors import base_of
 
 FLATTENED = "_fsdp_flattened"  # set on flat parameters, and on the originals inside them
 
@@ -39,27 +42,44 @@ def members_of(flat: Any) -> Iterator[Member]:
 
 
 def is_view_of_flat(tensor: Tensor) -> bool:
-    return hasattr(tensor, FLATTENED) or hasattr(tensor._base, FLATTENED)
+    return hasattr(tensor, FLATTENED) or hasattr(base_of(tensor), FLATTENED)
 
 
 def flats_of(units: list[Any]) -> list[Tensor]:
     """The flat parameters of those units that have one."""
-    return [handle.flat_param for unit in units if (handle := unit._handle) is not None]
+    return [flat for unit in units for flat in unit.params]
 
 
 def stand_ins(flat: Any) -> list[Tensor]:
     """All that the modules of `flat` may show as their parameters."""
     if flat._params is None:
         return [flat]
-    return [*flat._params, *flat._shared_params, *flat._tensors]
+    # Without the last two, a view counts as a parameter that has no gradient, and an original
+    # that is tied to another is refused.
+    return [*flat._params, *getattr(flat, "_shared_params", ()), *getattr(flat, "_tensors", ())]
 
 
-def groups_of(unit: Any) -> tuple[ProcessGroup | None, ProcessGroup | None]:
-    """The groups over which a unit is sharded and replicated."""
-    if unit._handle.uses_sharded_strategy:
-        is_hybrid = "HYBRID" in unit.sharding_strategy.name
-        return unit.process_group, unit._inter_node_pg if is_hybrid else None
-    return None, unit.process_group
+def sharding_group(unit: Any) -> ProcessGroup | None:
+    return None if unit.sharding_strategy.name == "NO_SHARD" else unit.process_group
+
+
+def replicating_group(unit: Any) -> ProcessGroup | None:
+    if unit.sharding_strategy.name == "NO_SHARD":
+        return unit.process_group
+    return unit._inter_node_pg if "HYBRID" in unit.sharding_strategy.name else None
+
+
+def device_of(unit: Any) -> torch.device:
+    """Without this name, offloaded gradients reduce on the process's current device."""
+    return getattr(unit, "compute_device", unit.params[0].device)
+
+
+def require_tags(modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
+    """Only their tag tells the shards in a list from replicas."""
+    units = [module for module in modules if isinstance(module, FullyShardedDataParallel)]
+    for flat in (*flats_of(units), *filter(is_flat, params)):
+        for tagged in (flat, *(originals_of(flat) or ())):
+            require(tagged, FLATTENED)
 
 
 def any_unreduced(flats: list[Any]) -> bool:
@@ -73,10 +93,14 @@ def drop_unreduced(units: list[Any]) -> None:
         vars(flat).pop("_saved_grad_shard", None)
 
 
+def require_for_closure(units: list[Any]) -> None:
+    require(torch, "distributed.fsdp._runtime_utils._post_backward_final_callback")
+    for unit in units:
+        require(unit, "_is_root", "_handle._use_sharded_views", "training_state")
+
+
 def abandon_pass(units: list[Any]) -> None:
     """End it as a backward would that had reached no parameter."""
-    from torch.distributed.fsdp._runtime_utils import _post_backward_final_callback
-
     if not busy_states(units):
         return
     drop_unreduced(units)
@@ -84,9 +108,9 @@ def abandon_pass(units: list[Any]) -> None:
         vars(flat)["_post_backward_called"] = False
     for unit in units:
         if unit._is_root:
-            _post_backward_final_callback(unit, unit)
+            torch.distributed.fsdp._runtime_utils._post_backward_final_callback(unit, unit)
     for unit in units:
-        if unit._handle is not None and unit._use_orig_params:  # NO_SHARD still shows its views
+        if any(map(originals_of, unit.params)):  # NO_SHARD still shows its views
             unit._handle._use_sharded_views()
 
 
@@ -97,12 +121,15 @@ def has_gradient(flat: Any) -> bool:
 
 def is_built(unit: Any) -> bool:
     """False for what is left of a unit whose constructor raised, or is still running."""
-    return {"_handle", "_modules"} <= vars(unit).keys()
+    return {"params", "_modules"} <= vars(unit).keys()
 
 
 def may_be_root(unit: Any) -> bool:
-    """A unit learns whether it lies inside another in the first forward."""
-    return unit._is_root is not False
+    """A unit learns whether it lies inside another in the first forward.
+
+    Without this name, the whole list of an inner unit is accepted, as it is before that forward.
+    """
+    return getattr(unit, "_is_root", None) is not False
 
 
 def shard_of(param: Any) -> Tensor:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import modes
+from .absent import require
 from .classes import FSDPModule
 
 _IS_AVAILABLE = dist.is_available()
@@ -24,29 +25,45 @@ def param_groups(module: Any) -> Sequence[Any]:
     return groups
 
 
+def require_records(groups: Sequence[Any]) -> None:
+    """The names that lead from a module to the shards that it hides."""
+    for record in [record for group in groups for record in group.fsdp_params[:1]]:
+        require(record, "sharded_param", "_module_info.module", "_module_info.param_name")
+
+
 def hidden_shards(groups: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """In the groups that are unsharded for now: what a module shows, and the sharded parameter."""
-    for group in [group for group in groups if group._sharded_state._name_ != "SHARDED"]:
+    # `is_sharded` only saves the look at each parameter.
+    for group in [group for group in groups if not getattr(group, "is_sharded", False)]:
         for param in group.fsdp_params:
             home = param._module_info
-            yield home.module._parameters[home.param_name], param.sharded_param
+            if (shown := home.module._parameters[home.param_name]) is not param.sharded_param:
+                yield shown, param.sharded_param
 
 
 def accumulating_parameters(groups: Sequence[Any]) -> list[Any]:
-    """Those that may keep a gradient that is not yet reduced in another dtype, on the side."""
-    upcasting = (group for group in groups if group.mp_policy.reduce_dtype is not None)
-    params = (param for group in upcasting for param in group.fsdp_params)
-    # Releases after 2.14 have no such side, and accumulate in the unsharded parameter's `.grad`.
-    return [param for param in params if hasattr(param, "unsharded_accumulated_grad")]
+    """Those that may keep a gradient that is not yet reduced in another dtype, on the side.
+
+    From torch 2.15 on there is no such side, and the name is a property that reads `.grad`.
+    `reduce_dtype`, which the first forward sets, only shortens the list.
+    """
+    records = (record for group in groups for record in group.fsdp_params)
+    with_side = (record for record in records if "unsharded_accumulated_grad" in vars(record))
+    return [record for record in with_side if getattr(record, "reduce_dtype", True) is not None]
 
 
 def await_reduction(groups: Sequence[Any], unsharded: list[Any], accumulating: list[Any]) -> bool:
     """Whether any of the three places for a gradient that is not yet reduced holds one."""
     with modes.no_overrides():
         waiting = [param for param in unsharded if param.grad is not None]
-    waiting += [group for group in groups if group._partial_reduce_output is not None]
     waiting += [param for param in accumulating if param.unsharded_accumulated_grad is not None]
-    return bool(waiting)
+    return bool(waiting or [group for group in groups if group._partial_reduce_output is not None])
+
+
+def is_finalized_by_hand(unit: Any) -> bool:
+    """That came with torch 2.15. It only chooses the words of an error."""
+    shared = getattr(unit._get_fsdp_state(), "_state_ctx", None)
+    return getattr(shared, "manual_backward_finalization", False)
 
 
 def drop_unreduced(groups: Sequence[Any]) -> None:
@@ -60,6 +77,14 @@ def drop_unreduced(groups: Sequence[Any]) -> None:
         record.unsharded_accumulated_grad = None
 
 
+def require_for_closure(units: Sequence[Any]) -> None:
+    for unit in units:
+        state = unit._get_fsdp_state()
+        require(state, "_is_root", "_state_ctx.iter_forward_root")
+        require(state, "_state_ctx.post_backward_final_callback_queued")
+        await_reduction(param_groups(unit), [], [])
+
+
 def abandon_pass(units: Sequence[Any]) -> None:
     """Older releases have no way to. Their next step is then as it would be without us."""
     for unit in units:
@@ -71,7 +96,7 @@ def abandon_pass(units: Sequence[Any]) -> None:
 
 
 def wait_for_reductions(groups: Sequence[Any]) -> None:
-    """Do the waiting that a backward leaves out after `set_is_last_backward(False)`."""
+    """Wait, where a backward has not: it was not the last, or is finalized asynchronously."""
     for group in [group for group in groups if group._post_reduce_event is not None]:
         group.device_handle.current_stream().wait_event(group._post_reduce_event)
         for param in group.fsdp_params:
@@ -125,7 +150,15 @@ def all_units() -> list[Any]:
 
 def newest_unit() -> object:
     """A value that changes whenever a module is sharded. It keeps none alive."""
-    return _registry().keyrefs()[-1:]
+    try:
+        return _registry().keyrefs()[-1:]
+    except AttributeError:
+        return is_in_use()
+
+
+def is_in_use() -> bool:
+    """From public names alone: `fully_shard` gives each module that it shards a new class."""
+    return bool(FSDPModule.__subclasses__())
 
 
 def managed_by(unit: Any) -> list[Any]:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
+from torch.amp import grad_scaler
+
+from .absent import require
 
 
 class Snapshot(NamedTuple):
@@ -17,6 +19,13 @@ class Snapshot(NamedTuple):
     scale: Tensor
     tracker: Tensor  # the steps since the last overflow
     states: dict[int, dict[str, Any]]  # by the id of an optimizer
+
+
+def require_names(scaler: Any) -> None:
+    require(scaler, "_scale", "_growth_tracker", "_per_optimizer_states", "_enabled")
+    require(scaler, "_check_scale_growth_tracker")
+    require(grad_scaler, "OptState.READY", "OptState.UNSCALED", "OptState.STEPPED")
+    require(torch, "_amp_foreach_non_finite_check_and_unscale_", "Tensor._version")
 
 
 def has_scaled(scaler: Any) -> bool:
@@ -46,18 +55,18 @@ def restore(scaler: Any, before: Snapshot) -> None:
 
 
 def stepped_optimizers(before: Snapshot) -> set[int]:
-    return {key for key, state in before.states.items() if state["stage"] is OptState.STEPPED}
+    return {key for key, state in before.states.items() if state["stage"].name == "STEPPED"}
 
 
 def unscaled_optimizers(scaler: Any) -> frozenset[int]:
     """The ids of the optimizers that it has unscaled since its last update."""
     states = scaler._per_optimizer_states.items()
-    return frozenset(key for key, state in states if state["stage"] is not OptState.READY)
+    return frozenset(key for key, state in states if state["stage"].name != "READY")
 
 
 def has_stepped(scaler: Any, optimizer: object) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"] is OptState.STEPPED
+    return state is not None and state["stage"].name == "STEPPED"
 
 
 def verdicts_on(scaler: Any, optimizer: object) -> list[Tensor]:
@@ -67,7 +76,7 @@ def verdicts_on(scaler: Any, optimizer: object) -> list[Tensor]:
 def record(scaler: Any, optimizer: object, found_inf: Tensor, stepped: bool) -> None:
     """Leave `scaler` as if its own `unscale_`, or `step`, had come to the verdict `found_inf`."""
     scaler._per_optimizer_states[id(optimizer)] = {
-        "stage": OptState.STEPPED if stepped else OptState.UNSCALED,
+        "stage": grad_scaler.OptState["STEPPED" if stepped else "UNSCALED"],
         "found_inf_per_device": {found_inf.device: found_inf},
     }
 

@@ -9,23 +9,40 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
-from torch.utils._foreach_utils import _device_has_foreach_support
 from torch.utils.hooks import RemovableHandle
 
+from .absent import name_or
+
+
+def _foreach(name: str) -> Any:
+    """These operators are public from torch 2.15 on."""
+    return name_or(None, f"torch.foreach:{name}") or getattr(torch, f"_foreach_{name}")
+
+
+# Without this name, fake tensors go through their own operators, as other subclasses do.
+FakeTensor = name_or(type("Absent", (), {}), "torch._subclasses.fake_tensor:FakeTensor")
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
-supports_foreach = functools.cache(_device_has_foreach_support)
+supports_foreach = functools.cache(
+    name_or(
+        lambda device: device.type in ("cpu", "cuda"),
+        "torch.utils._foreach_utils:_device_has_foreach_support",
+    )
+)
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-base_of: Callable[[Tensor], Any] = attrgetter("_base")  # of a view, else None
-foreach_norm = torch._foreach_norm
-foreach_mul_ = torch._foreach_mul_
-foreach_copy_ = torch._foreach_copy_
-foreach_zero_ = torch._foreach_zero_
+# Of a view, else None. A clip only uses it to save making a view.
+base_of: Callable[[Tensor], Any] = (
+    attrgetter("_base") if hasattr(Tensor, "_base") else lambda _: None
+)
+foreach_norm = _foreach("norm")
+foreach_mul_ = _foreach("mul_")
+foreach_copy_ = _foreach("copy_")
+foreach_zero_ = _foreach("zero_")
+_clamp_min_, _clamp_max_ = _foreach("clamp_min_"), _foreach("clamp_max_")
 
 
 def foreach_clamp_(tensors: list[Tensor], bound: float) -> None:
-    torch._foreach_clamp_min_(tensors, -bound)
-    torch._foreach_clamp_max_(tensors, bound)
+    _clamp_min_(tensors, -bound)
+    _clamp_max_(tensors, bound)
 
 
 def foreach_unscale_(tensors: list[Tensor], factor: Tensor) -> None:
@@ -41,7 +58,7 @@ def flattened(tensors: list[Tensor]) -> Tensor:
     for tensor in tensors:
         by_shape.setdefault(tensor.shape, []).append(tensor)
     stacked = [torch.stack(alike) if len(alike) > 1 else alike[0] for alike in by_shape.values()]
-    return torch._utils._flatten_dense_tensors(stacked)
+    return torch.cat(list(map(Tensor.flatten, stacked)))
 
 
 def row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from torch import nn
 
 from .._base.hooks import before_forward
+from .._torch.absent import needed_by
 from .._torch.ddp import around_this_forward
 
 
@@ -16,6 +17,8 @@ class AsCalled(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        with needed_by("the adapter under DDP", "call fsdp_clip.clip_grad_norm_ on the model"):
+            around_this_forward()  # or the name would first be missed inside a forward
         self._original_module = model  # the names of parameters leave this attribute out
         self._hook = before_forward(model, self._look)
 

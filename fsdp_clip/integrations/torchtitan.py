@@ -19,11 +19,16 @@ from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_i
 from ._releases import require
 from ._stored_count import StoredCount
 
-require("torchtitan", (0, 4), (0, 5))
+require("torchtitan", (0, 4), (0, 6))
 
 from torchtitan.components.optim import optim  # noqa: E402
 
 __all__ = ["GradientClipper", "GuardedOptim"]
+
+# The field that captures the update in a graph. Release 0.5 has renamed it.
+_GRAPH = "enable_cuda_graph"
+if not hasattr(optim.Optim.Config, _GRAPH):
+    _GRAPH = "enable_accelerator_graph"
 
 
 class GuardedOptim(optim.Optim):
@@ -45,9 +50,9 @@ class GuardedOptim(optim.Optim):
                     "GuardedOptim does the clipping, so gradient_clipper would never run. Leave "
                     "it out, and give norm_type to GuardedOptim.Config."
                 )
-            if self.enable_cuda_graph and (causes := _causes_of_a_sync(self)):
+            if getattr(self, _GRAPH) and (causes := _causes_of_a_sync(self)):
                 raise ValueError(
-                    f"enable_cuda_graph cannot capture the host sync of {' and '.join(causes)}. "
+                    f"{_GRAPH} cannot capture the host sync of {' and '.join(causes)}. "
                     "Turn it off, or use fused optimizers and leave such options out."
                 )
 
@@ -80,7 +85,7 @@ class GuardedOptim(optim.Optim):
         return norm
 
     def _update(self, loss: Tensor) -> Tensor:
-        """This is what `enable_cuda_graph` captures."""
+        """This is what torchtitan captures in a graph."""
         # QK clipping scales weights by these after every step, also after one that is skipped.
         for attention in self._qk_clipped:
             for logits in attention.max_attention_logits_H:

@@ -17,6 +17,7 @@ import fsdp_clip
 from fsdp_clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 from ..support.models import Net, batch
+from ..support.old_torch import HAS_TORCHSCRIPT
 from ..support.oracle import (
     assert_clipped,
     assert_scaled,
@@ -51,7 +52,18 @@ def test_signatures_begin_like_torchs(name):
         [(p.name, p.default) for p in inspect.signature(getattr(home, name)).parameters.values()]
         for home in (fsdp_clip, torch.nn.utils)
     )
+    if ("dtype", None) in theirs:  # it came after pp_mesh had taken its place, so it is a keyword
+        assert ours[-1] == theirs.pop() == ("dtype", None)
     assert ours[: len(theirs)] == theirs
+
+
+def test_the_dtype_of_a_total_norm(device):
+    values = [torch.full((3,), 0.1, dtype=torch.bfloat16, device=device)]
+    for dtype in (torch.float64, torch.float32, torch.bfloat16):
+        norm = fsdp_clip.get_total_norm(values, dtype=dtype)
+        expected = torch.linalg.vector_norm(values[0].double()).to(dtype)
+        torch.testing.assert_close(norm, expected, rtol=1e-6, atol=0)
+    assert "dtype" in error_of(TypeError, fsdp_clip.get_total_norm, values, dtype=torch.int32)
 
 
 @pytest.mark.parametrize("order", [-math.inf, -1.5, 0, 0.5, 1, 2, 2.5, 8, math.inf, "inf"])
@@ -108,7 +120,7 @@ def test_every_form_of_parameters():
         [net, net.head, net.gain],
         [net.gain, net.embed, net.layers, *net.head.parameters(), net.gain],
         torch.compile(net, backend="eager"),
-        [net, torch.jit.script(nn.Sequential(net.head))],
+        *([[net, torch.jit.script(nn.Sequential(net.head))]] if HAS_TORCHSCRIPT else []),
     ):
         assert clip_grad_norm_(given, math.inf).item() == near(expected)
     assert clip_grad_norm_(net.gain, math.inf).item() == near(net.gain.grad.abs().item())

@@ -23,6 +23,7 @@ from fsdp_clip import GradClipper, clip_grad_norm_
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of, shard
 from ..support.models import Net, batch
+from ..support.old_torch import HAS_TORCHSCRIPT
 from ..support.oracle import near, true_norm, with_grad
 
 
@@ -163,8 +164,9 @@ def test_a_clipped_model_can_still_be_scripted_and_exported():
     layer, x = Net().layers[0], torch.ones(6)
     layer(x).sum().backward()
     clip_grad_norm_(layer, 1.0)
-    for exported in (torch.jit.script(layer), torch.export.export(layer, (x,)).module()):
-        assert torch.equal(exported(x), layer(x))
+    assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+    if HAS_TORCHSCRIPT:
+        assert torch.equal(torch.jit.script(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize("form", ["lists", "one module", "modules that die"])

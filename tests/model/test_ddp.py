@@ -60,3 +60,21 @@ def _over_tensor_parallelism(device):
 
 def test_shards_that_ddp_has_made_plain_still_count_as_shards(ranks):
     ranks(4, _over_tensor_parallelism)
+
+
+def _finalized_by_hand(device):
+    job = start(device)
+    job.model = DDP(job.model)
+    job.model.require_manual_backward_finalization = True
+    for step in range(3):  # DDP makes its buckets anew after the first
+        job.backward(step)
+        assert "finalize_backward()" in error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
+        job.model.finalize_backward()
+        before = snapshot(job.model.parameters())
+        assert clip_grad_norm_(job.model, 0.1).item() == near(job.true_norm())
+        assert_clipped(before, job.true_norm(), 0.1)
+
+
+@pytest.mark.skipif(not hasattr(DDP, "finalize_backward"), reason="it came with torch 2.15")
+def test_gradients_that_await_a_manual_finalization_are_refused(ranks):
+    ranks(2, _finalized_by_hand)

@@ -175,3 +175,44 @@ A parameter is sharded over ranks [0, 1], which overlap pp_mesh (ranks [0, 1]). 
 process_group (ranks [1, 3]) does not hold whole copies of the model, which is split over ranks [1, 3] and ranks [0, 1]. Pass the group of all ranks that hold it.
 This rank is not a member of process_group. Pass the group that includes it.""",
     )
+
+
+def _finalized_by_hand(device, layout, async_op):
+    job = build(layout, device)
+    job.model.set_manual_backward_finalization(True)
+    job.model.set_requires_gradient_sync(False)
+    for step in range(2):
+        job.loss(step).backward()
+        job.twin_backward(step)
+    job.model.set_requires_gradient_sync(True)
+    assert "finalize_backward()" in error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
+    job.model.finalize_backward(async_op=async_op)  # the clip waits, if the caller has not
+    before = snapshot(job.model.parameters())
+    assert clip_grad_norm_(job.model, 0.1).item() == near(job.true_norm())
+    assert_clipped(before, job.true_norm(), 0.1)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="finalize_backward came with torch 2.15")
+@pytest.mark.parametrize(("layout", "world"), [("fsdp2", 2), ("hsdp", 4)])
+@pytest.mark.parametrize("async_op", [False, True])
+def test_gradients_that_await_a_manual_finalization_are_refused(ranks, layout, world, async_op):
+    ranks(world, _finalized_by_hand, layout, async_op)
+
+
+def _with_a_dtype_of_their_own(device):
+    job = start(device)
+    job.model.bfloat16()
+    for param in job.model.parameters():
+        param.grad_dtype = torch.float32
+    shard(job.model, mesh_of(device, dp=2))
+    job.loss().backward()
+    grads = [param.grad.full_tensor() for param in job.model.parameters()]
+    assert {grad.dtype for grad in grads} == {torch.float32}
+    before, expected = snapshot(job.model.parameters()), true_norm(grads)
+    assert clip_grad_norm_(job.model, 0.1).item() == near(expected)
+    assert_clipped(before, expected, 0.1)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="fully_shard ignores grad_dtype before 2.15")
+def test_gradients_that_are_wider_than_their_parameters(ranks):
+    ranks(2, _with_a_dtype_of_their_own)

@@ -20,6 +20,7 @@ from fsdp_clip import clip_grad_norm_, validate
 
 from ..support.layouts import build, mesh_of, shard, split_layers, start, wrap
 from ..support.models import Net, average_gradients, batch
+from ..support.old_torch import HAS_TORCHSCRIPT
 from ..support.oracle import assert_clipped, assert_scaled, error_of, near, snapshot, true_norm
 
 
@@ -146,10 +147,12 @@ def test_a_reduction_that_fully_shard_has_not_waited_for_is_waited_for(ranks):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("script", [lambda m: torch.jit.trace(m, torch.ones(6)), torch.jit.script])
-def test_torchscript_modules(script):
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_torchscript_modules(is_traced):
     net = Net()
-    net.layers[0] = script(net.layers[0])
+    layer = net.layers[0]
+    net.layers[0] = torch.jit.trace(layer, torch.ones(6)) if is_traced else torch.jit.script(layer)
     for step in range(2):
         net(batch(step, 0)).backward()
         clipper = fsdp_clip.GradClipper(net, math.inf, track="parameters")

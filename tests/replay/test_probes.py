@@ -21,6 +21,7 @@ from fsdp_clip import GradClipper
 
 from ..support.harness import run_ranks
 from ..support.models import Net, batch
+from ..support.old_torch import HAS_TORCHSCRIPT
 from ..support.training import bits
 from .jobs import TimesInBackward, place_of, traces_of
 
@@ -197,7 +198,10 @@ def test_tensors_in_any_form(form):
 
 def test_modules_that_take_no_hooks_or_run_under_vmap():
     mapped = Lambda(lambda m, x: torch.vmap(m.layer)(x), layer=nn.Linear(2, 2))
-    model = nn.Sequential(mapped, torch.jit.trace(nn.BatchNorm1d(2), torch.ones(3, 2)))
+    norm = nn.BatchNorm1d(2)
+    model = nn.Sequential(
+        mapped, torch.jit.trace(norm, torch.ones(3, 2)) if HAS_TORCHSCRIPT else norm
+    )
     closure = lambda: model(torch.ones(3, 2)).sum().backward()  # noqa: E731
     for name, layer in (("1", model[1]), ("0", mapped.layer)):
         layer.bias.detach().fill_(math.nan)

@@ -32,6 +32,10 @@ PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.
 _context = multiprocessing.get_context("forkserver" if GPUS else "fork")
 if GPUS:
     _context.set_forkserver_preload([*PRELOAD, "pytest", "fsdp_clip"])
+else:
+    # Autograd starts a thread for each device that it sees in its first backward, and a fork can
+    # then run none. A CUDA build sees one as soon as a test has used fake tensors.
+    torch.ones((), requires_grad=True).backward()
 for _module in PRELOAD:
     __import__(_module)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # until torch 2.16
 NEEDS_PATCHES = not hasattr(torch.cpu.Stream, "record_event")
 
 if NEEDS_PATCHES:

@@ -14,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fsdp_clip
 from fsdp_clip._torch import (
+    absent,
     autograd,
     clip_grad,
     compiler,
@@ -31,6 +32,7 @@ from fsdp_clip._torch import tensors as operators
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of
 from ..support.oracle import with_grad
+from .hiding import optional_names
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
@@ -57,6 +59,14 @@ def test_no_other_module_uses_a_private_name_of_torch():
     assert found == []
 
 
+def test_this_torch_has_every_name_that_we_could_do_without():
+    """A default stands in for these in silence, which costs speed or a feature."""
+    paths = optional_names()
+    assert len(paths) > 8
+    assert [path for path in paths if absent.name_or(None, path) is None] == []
+    assert (torch.__version__ >= "2.13") == compiler.CAN_TRACE
+
+
 def test_the_two_halves_of_torchs_clip():
     for public, private in (clip_grad.MEASURE, clip_grad.SCALE):
         assert getattr(*public) is getattr(*private)
@@ -75,7 +85,7 @@ def test_the_terms_of_a_dtensors_norm():
 
 def test_tensor_operators():
     tensors = [torch.tensor([3.0, -4.0])]
-    assert operators.foreach_norm(tensors, 2, dtype=torch.float64)[0].dtype == torch.float64
+    assert operators.foreach_norm(tensors, ord=2, dtype=torch.float64)[0].dtype == torch.float64
     operators.foreach_mul_(tensors, torch.tensor(2.0))
     operators.foreach_clamp_(tensors, 7.0)
     operators.foreach_unscale_(tensors, torch.tensor(0.5))
@@ -186,7 +196,13 @@ def _groups_and_meshes(device):
     assert all(map(groups.was_registered, live)) and groups.store().add("key", 0) == 0
     assert live.index(mesh.get_group("a")) < live.index(mesh.get_group("b"))
     flat = mesh["a", "b"]._flatten("ab")
-    assert groups.related_meshes(mesh["a"]) == [mesh, flat] and groups.has_groups(mesh)
+    assert groups.related_meshes(mesh["a"]) == [mesh, flat]
+    assert all(map(groups.is_registered, live))
+    extra = dist.new_group()
+    epoch = groups.epoch()
+    dist.barrier()
+    dist.destroy_process_group(extra)
+    assert groups.epoch() != epoch and not groups.is_registered(extra)
 
 
 def _fully_shard(device):
@@ -228,7 +244,8 @@ def _fsdp1(device):
     assert fsdp1.is_flat(flat) and hasattr(flat, fsdp1.FLATTENED)
     assert fsdp1.is_view_of_flat(job.model.head.weight)
     assert fsdp1.originals_of(flat) is None and fsdp1.stand_ins(flat) == [flat]
-    assert [group.size() for group in fsdp1.groups_of(job.model)] == [2, 2]
+    assert fsdp1.sharding_group(job.model).size() == fsdp1.replicating_group(job.model).size() == 2
+    assert fsdp1.device_of(job.model) == device
     *_, last = members = list(fsdp1.members_of(flat))
     assert (last.module, last.name) == (job.model.head, "bias") and last.parameter is flat
     start, length = [member.span for member in members if member.span[1]][-1]

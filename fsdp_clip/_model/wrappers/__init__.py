@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from torch import nn
 
+from ..._torch.fully_shard import is_in_use
 from .ddp import DDP
 from .fsdp1 import FSDP1
 from .fully_shard import FullyShard, InsideFullyShard, units_around
+from .unreadable import Unreadable
 from .wrapper import Wrapper
 
 __all__ = ["FSDP1", "FullyShard", "Wrapper", "wrappers_among"]
@@ -19,11 +21,24 @@ _KINDS: tuple[type[Wrapper], ...] = (FullyShard, FSDP1, DDP)
 
 def wrappers_among(modules: list[nn.Module]) -> list[Wrapper]:
     """One for each kind that has units among `modules`, and one for the units around them."""
-    wrappers = []
+    wrappers: list[Wrapper] = []
     for kind in _KINDS:
         if units := [module for module in modules if isinstance(module, kind.UNIT)]:
-            wrappers.append(kind(units))
+            wrappers.append(kind.of(units))
     inside = set(map(id, modules))
-    if units := units_around(inside):
-        wrappers.append(InsideFullyShard(units, inside))
+    try:
+        if units := units_around(inside):
+            wrappers.append(InsideFullyShard(units, inside))
+    except AttributeError as error:
+        if is_in_use() and (loose := _in_no_unit(modules)):
+            wrappers.append(Unreadable(loose, error.name))
     return wrappers
+
+
+def _in_no_unit(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those that have parameters, and lie in none of the units among `modules`."""
+    units = [module for module in modules for kind in _KINDS if isinstance(module, kind.UNIT)]
+    wrapped = {inner for unit in units for inner in unit.modules()}
+    return [
+        each for each in modules if each not in wrapped and list(each.parameters(recurse=False))
+    ]

@@ -8,19 +8,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._base.warn import warn_left_out
 from ..._ranks.axis import Axis, axis_of
 from ..._ranks.layout import Layout
 from ..._torch import fsdp1
+from ..._torch.absent import needed_by
 from ..._torch.classes import FullyShardedDataParallel
 from ..marks import marks_of, union
 from ..pieces import Home, Piece
 from ..placements import Layouts
-from .wrapper import Source, Wrapper
+from .wrapper import SYNC_CHECK, Source, Wrapper
+
+# Nothing public tells where a flat parameter has its padding, or what tensor parallelism has split.
+_NORM, _CURE = "the norm of an FSDP1 model", "call FSDP1's own model.clip_grad_norm_(max_norm)"
 
 
 class FSDP1(Wrapper):
     UNIT = FullyShardedDataParallel
 
+    @needed_by(_NORM, _CURE)
     def __init__(self, units: list[Any]) -> None:
         super().__init__([unit for unit in units if fsdp1.flats_of([unit])])
         self._flats = fsdp1.flats_of(units)  # each lasts as long as its unit
@@ -37,6 +43,7 @@ class FSDP1(Wrapper):
             return self._unlisted_flats
         return [param for flat in self._flats for param in fsdp1.originals_of(flat) or [flat]]
 
+    @needed_by(_NORM, _CURE)
     def claim(
         self, unclaimed: dict[int, int], homes: dict[nn.Module, Home], layouts: Layouts
     ) -> list[Piece]:
@@ -64,6 +71,13 @@ class FSDP1(Wrapper):
                 unclaimed.pop(id(shown), None)
         return pieces
 
+    def require_replicas(self) -> None:
+        for unit in self.units:
+            fsdp1.replicating_group(unit)
+
+    def require_for_closure(self) -> None:
+        fsdp1.require_for_closure(self.units)
+
     def drop_unreduced(self) -> None:
         fsdp1.drop_unreduced(self.units)
 
@@ -73,7 +87,8 @@ class FSDP1(Wrapper):
     def sources(self) -> list[Source]:
         sources = []
         for unit, flat in zip(self.units, self._flats, strict=True):
-            axes = tuple(axis_of(group) for group in fsdp1.groups_of(unit) if group is not None)
+            groups = fsdp1.sharding_group(unit), fsdp1.replicating_group(unit)
+            axes = tuple(axis_of(group) for group in groups if group is not None)
             test = functools.partial(_has_gradient, weakref.ref(unit))
             sources.append(Source(flat, axes, test))  # the hooks of the originals never fire
         return sources
@@ -85,16 +100,22 @@ def _has_gradient(ref: weakref.ref[Any]) -> bool:
 
 
 def check_reduced(units: list[Any], flats: list[Tensor]) -> None:
-    if fsdp1.any_unreduced(flats):
-        raise RuntimeError(
-            "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
-            "Clip after the backward that runs outside it."
-        )
-    if states := fsdp1.busy_states(units):
-        raise RuntimeError(
-            f"FSDP is in the state {min(states)}, where its gradients are not the "
-            "reduced shards. Clip after backward has returned, outside summon_full_params."
-        )
+    try:
+        if fsdp1.any_unreduced(flats):
+            raise RuntimeError(
+                "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
+                "Clip after the backward that runs outside it."
+            )
+    except AttributeError as error:
+        warn_left_out(SYNC_CHECK, error.name)
+    try:
+        if states := fsdp1.busy_states(units):
+            raise RuntimeError(
+                f"FSDP is in the state {min(states)}, where its gradients are not the "
+                "reduced shards. Clip after backward has returned, outside summon_full_params."
+            )
+    except AttributeError as error:
+        warn_left_out("its check for a call inside a backward or summon_full_params", error.name)
 
 
 def _lists_its_flat(unit: Any) -> bool:
@@ -105,8 +126,11 @@ def _unit_layout(unit: Any) -> Layout:
     def axes(group: Any) -> tuple[Axis, ...]:
         return (axis_of(group),) if group is not None and group.size() > 1 else ()
 
-    sharding, replicating = fsdp1.groups_of(unit)
-    return Layout(split=axes(sharding), copied=axes(replicating)).on(unit.compute_device)
+    try:
+        copied = axes(fsdp1.replicating_group(unit))
+    except AttributeError:  # the norm is the same without the replicas
+        copied = ()
+    return Layout(split=axes(fsdp1.sharding_group(unit)), copied=copied).on(fsdp1.device_of(unit))
 
 
 def _around(unit: Layout, inner: Layout) -> Layout:

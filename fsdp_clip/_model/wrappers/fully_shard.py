@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._base.warn import warn_left_out
 from ..._ranks.axis import Axis, axis_of
 from ..._torch import fully_shard
 from ..._torch.classes import FSDPModule
-from .wrapper import Source, Wrapper
+from .unreadable import Unreadable
+from .wrapper import SYNC_CHECK, Source, Wrapper
 
 
 class FullyShard(Wrapper):
@@ -23,29 +25,57 @@ class FullyShard(Wrapper):
     def __init__(self, units: list[Any]) -> None:
         super().__init__(units)
         self._groups = [group for unit in units for group in fully_shard.param_groups(unit)]
-        self._accumulating = fully_shard.accumulating_parameters(self._groups)
+        fully_shard.require_records(self._groups)
+        self._accumulating: list[Any] = []
         self._unsharded: list[Tensor] = []
         self._has_all_unsharded = False
+
+    @classmethod
+    def of(cls, units: list[Any]) -> Wrapper:
+        try:
+            return cls(units)
+        except AttributeError as error:
+            inner = dict.fromkeys(module for unit in units for module in unit.modules())
+            return Unreadable(list(inner), error.name)
 
     def _awaits_reduction(self) -> bool:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
             self._unsharded = [param for param in found if param is not None]
+            self._accumulating = fully_shard.accumulating_parameters(self._groups)
             self._has_all_unsharded = len(self._unsharded) == len(found)
         return fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating)
 
     def check_reduced(self, pipelined: bool) -> None:
-        if self._awaits_reduction():
-            raise RuntimeError(
-                "fully_shard has not reduced these gradients: the last backward ran with gradient "
-                "sync off. Call set_requires_gradient_sync(True) before the last backward of a "
-                "step, and clip after it."
+        try:
+            if self._awaits_reduction():
+                raise RuntimeError(self._why_unreduced())
+        except AttributeError as error:
+            warn_left_out(SYNC_CHECK, error.name)
+        try:
+            fully_shard.wait_for_reductions(self._groups)
+        except AttributeError as error:
+            warn_left_out("its wait for reductions that a backward has left running", error.name)
+
+    def _why_unreduced(self) -> str:
+        if any(map(fully_shard.is_finalized_by_hand, self.units)):
+            return (
+                "fully_shard has not reduced these gradients: its backward is finalized manually. "
+                "Call finalize_backward() with gradient sync on, and clip after it."
             )
-        fully_shard.wait_for_reductions(self._groups)
+        return (
+            "fully_shard has not reduced these gradients: the last backward ran with gradient "
+            "sync off. Call set_requires_gradient_sync(True) before the last backward of a "
+            "step, and clip after it."
+        )
 
     def replaced_parameters(self) -> dict[int, Tensor]:
         """After a forward, or without reshard_after_backward, a module shows gradless copies."""
         return {id(shown): sharded for shown, sharded in fully_shard.hidden_shards(self._groups)}
+
+    def require_for_closure(self) -> None:
+        self._awaits_reduction()
+        fully_shard.require_for_closure(self.units)
 
     def drop_unreduced(self) -> None:
         if self._awaits_reduction():
@@ -93,6 +123,9 @@ class InsideFullyShard(Wrapper):
 
     def replaced_parameters(self) -> dict[int, Tensor]:
         return FullyShard(self.units).replaced_parameters()
+
+    def require_for_closure(self) -> None:
+        FullyShard(self.units).require_for_closure()
 
     def drop_unreduced(self) -> None:
         FullyShard(self.units).drop_unreduced()

@@ -18,6 +18,8 @@ from ..._torch.modules import parameters_of
 from ..pieces import Home, Piece
 from ..placements import Layouts
 
+SYNC_CHECK = "its check for gradients that are not yet synced"
+
 
 class Source(NamedTuple):
     target: Tensor | None  # its hooks see the gradient. It is None until the unit has made it.
@@ -37,6 +39,11 @@ class Wrapper(ABC):
 
     def __init__(self, units: list[Any]) -> None:
         self._units = list(map(weakref.ref, units))
+
+    @classmethod
+    def of(cls, units: list[Any]) -> Wrapper:
+        """One of this kind, unless this torch does not let us read its units."""
+        return cls(units)
 
     @property
     def units(self) -> list[Any]:
@@ -71,7 +78,17 @@ class Wrapper(ABC):
         """Layouts that name the units' groups, if no piece does."""
         return []
 
+    # For the options that make replicas agree
+
+    def require_replicas(self) -> None:
+        """Read the names that tell where the replicas are, which a plain clip can do without."""
+        return
+
     # For a closure
+
+    @abstractmethod
+    def require_for_closure(self) -> None:
+        """Read the names of the next two methods, which may not run until late in a job."""
 
     def drop_unreduced(self) -> None:
         """Gradients that await their sync, which `zero_grad` misses and the next sync would add."""

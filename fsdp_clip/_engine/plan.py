@@ -81,7 +81,7 @@ class Plan:
         self._spans = [
             (index, *piece.span)
             for index, piece in enumerate(pieces)
-            if piece.span and piece.span != _whole_span(model.parameters[piece.position])
+            if piece.span and piece.span != (0, model.parameters[piece.position].numel())
         ]
         self._positions = [piece.position for piece in pieces]
         self._is_in_order = self._positions == list(range(len(model.parameters)))
@@ -170,10 +170,6 @@ def _distinct_layouts(model: Model, pieces: list[Piece]) -> list[Layout]:
     by_id = {id(piece.layout): piece.layout for piece in pieces}  # far fewer to hash
     by_id |= {id(piece.gradient_layout): piece.gradient_layout for piece in pieces}
     return list(dict.fromkeys([*module_layouts(model), *by_id.values()]))
-
-
-def _whole_span(flat: Tensor) -> tuple[int, int]:
-    return 0, fsdp1.shard_of(flat).numel()
 
 
 def _join_members(pieces: list[Piece], slots: list[Slot]) -> tuple[list[Piece], list[Slot]]:

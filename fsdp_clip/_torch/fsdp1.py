@@ -136,7 +136,9 @@ def shard_of(param: Any) -> Tensor:
     """This rank's weights, also while a flat parameter shows the gathered ones."""
     if not is_flat(param):
         return param
-    return getattr(param, "_local_shard", param)  # nothing is gathered before that is set
+    if param.grad is None:  # the first forward sets this name, and nothing is gathered before
+        return getattr(param, "_local_shard", param)
+    return param._local_shard
 
 
 def busy_states(units: list[Any]) -> set[str]:

@@ -76,6 +76,7 @@ def _in_the_trainer(device, folder):
     args = transformers.TrainingArguments(str(folder), max_steps=1, use_cpu=True, **options)
     if hasattr(accelerate, "ParallelismConfig"):  # it takes any device but the CPU
         accelerate.ParallelismConfig._validate_accelerator = lambda *_: None
+    model._tp_size = 2  # 5.16 forgets this, and its Trainer then fails without us
     optimizer = torch.optim.SGD(model.parameters(), foreach=False)
     trainer = transformers.Trainer(
         model, args, lambda _: BATCH, train_dataset=range(64), optimizers=(optimizer, None)

@@ -41,6 +41,7 @@ PUBLIC |= {*dir(nn.Module()), *(name for name in dir(torch.Tensor) if name[0] !=
 # Without one of these, nothing tells where a flat parameter's weights and padding lie.
 FLAT_LAYOUT = {"params", "_params", "_param_infos", "_param_extensions", "_shard_param_infos"}
 FLAT_LAYOUT |= {"module", "param_name", "offset_in_shard", "numel_in_shard"}
+LOST_UNITS = [(None, "_module_state_mapping"), (FSDPModule, "_get_fsdp_state")]
 
 
 def _fully_shard_records(model):
@@ -273,6 +274,35 @@ def test_fsdp1_refuses_only_where_its_layout_is_in_doubt(layout, world, with_fea
     assert {"_is_root", "_post_backward_called", "_tensors", "training_state"} <= tried
 
 
+def _audited(device, owner, name):
+    job = build("fsdp2", device).backward()
+    before = snapshot(job.model.parameters())
+    with hidden(owner or dist._composable_state, name), fsdp_clip.patch(audit=True):
+        torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+    assert_clipped(before, job.true_norm(), 0.1)
+
+
+@pytest.mark.parametrize(("owner", "name"), LOST_UNITS)
+def test_the_audit_leaves_the_run_alone(owner, name):
+    run_ranks(2, _audited, owner, name)
+
+
+def _weights_of_a_flat_parameter(device):
+    job = build("fsdp1-full_shard", device).backward()
+    job.loss()  # the root's flat parameter now shows the gathered weights
+    before, clipper = (
+        snapshot(job.model.parameters()),
+        GradClipper(job.model, 0.1, track_weights=True),
+    )
+    with hidden(nn.Parameter, "_local_shard"):
+        assert _is_refusal(error_of(RuntimeError, clipper.clip_), "_local_shard")
+    assert_scaled(before, 1)
+
+
+def test_gathered_weights_do_not_pass_for_a_shard():
+    run_ranks(2, _weights_of_a_flat_parameter)
+
+
 def _inside_a_unit(device, owner, name):
     job = build("fsdp2", device).backward()
     head, norm = job.model.head, torch.nn.utils.get_total_norm
@@ -287,9 +317,7 @@ def _inside_a_unit(device, owner, name):
             assert clip_grad_norm_(head, math.inf).item() == expected
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(None, "_module_state_mapping"), (FSDPModule, "_get_fsdp_state")]
-)
+@pytest.mark.parametrize(("owner", "name"), LOST_UNITS)
 def test_a_module_inside_a_unit_that_cannot_be_found(owner, name):
     run_ranks(2, _inside_a_unit, owner, name)
 

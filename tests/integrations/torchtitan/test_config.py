@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("torchtitan")
 pytest.importorskip("torch", minversion="2.14", reason="torchtitan's Trainer needs torch 2.14")
 
-from .trainer import Run, config_for  # first, as it adapts torchtitan to the CPU
+from .trainer import GRAPH, Run, config_for  # first, as it adapts torchtitan to the CPU
 
 # isort: split
 from torchtitan.components.optim import AdamW, OptimizersContainer
@@ -69,5 +69,5 @@ def test_a_field_that_is_assigned_later_is_checked_too():
 )
 def test_what_syncs_is_refused_under_its_cuda_graph(option):
     GuardedOptim.Config(**option)
-    message = error_of(ValueError, GuardedOptim.Config, enable_cuda_graph=True, **option)
-    assert "enable_cuda_graph cannot capture" in message and next(iter(option)) in message
+    message = error_of(ValueError, GuardedOptim.Config, **option, **{GRAPH: True})
+    assert f"{GRAPH} cannot capture" in message and next(iter(option)) in message

@@ -11,7 +11,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 pytest.importorskip("torchtitan")
 pytest.importorskip("torch", minversion="2.14", reason="torchtitan's Trainer needs torch 2.14")
 
-from .trainer import LAYOUTS, MAX_NORM, Run, config_for  # first, as it adapts torchtitan to the CPU
+from .trainer import (  # first: it adapts torchtitan to CPUs
+    GRAPH,
+    LAYOUTS,
+    MAX_NORM,
+    Run,
+    config_for,
+)
 
 # isort: split
 from torchtitan.components.checkpointer import CheckpointManager
@@ -133,12 +139,13 @@ def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(fused, options, syncs,
 def _graphed(device, folder):
     """Simulated: the update is warmed up, recorded and replayed as torchtitan does on a GPU."""
     pose_as_accelerator()
-    faults, guard = {4: "forward", 6: "spike"}, {"skip_above": 100.0, "enable_cuda_graph": True}
+    faults, guard = {4: "forward", 6: "spike"}, {"skip_above": 100.0, GRAPH: True}
     run = Run(config_for(folder, guard=guard, steps=7), faults)
     optim, loss, replays = run.optim, torch.zeros(()), []
     for group in (group for member in optim.optimizers for group in member.param_groups):
         group["lr"] = torch.tensor(group["lr"])
-    run.engine._cuda_graph_per_microbatch_group_enabled = True  # which keeps the gradients' memory
+    (keeps_gradients,) = (name for name in vars(run.engine) if "graph_per_microbatch" in name)
+    setattr(run.engine, keeps_gradients, True)
 
     def update(given):
         loss.copy_(given)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from unittest import mock
 
 import torch
@@ -25,6 +25,7 @@ from ...support.oracle import local
 from ..faults import plant
 
 LENGTH, MAX_NORM = 16, 0.5
+GRAPH = next(field.name for field in fields(Optim.Config) if field.name.endswith("_graph"))
 LAYOUTS = {
     "fsdp": (2, {}),
     "hsdp": (4, {"data_parallel_replicate_degree": 2}),
@@ -78,19 +79,22 @@ def config_for(folder, layout="fsdp", guard=None, steps=6, fused=True):
     """`guard` has the options of `GuardedOptim`. Without it, nothing of ours is in the run."""
     config = llama3_debugmodel(LENGTH, parallelism=ParallelismConfig(**LAYOUTS[layout][1]))
     config.model.layers = config.model.layers[:2]
-    config.model.local_compile_regions = []
+    if GRAPH == "enable_cuda_graph":  # release 0.4
+        config.model.local_compile_regions, config.training.mixed_precision_param = [], "float32"
+    else:
+        config.model.local_compile.regions, config.precision.param_dtype = [], "float32"
     config.dump_folder, config.debug.seed = str(folder), 0
     config.tokenizer, config.dataloader = NoTokenizer.Config(), Tokens.Config()
-    config.training.steps, config.training.mixed_precision_param = steps, "float32"
+    config.training.steps = steps
     config.training.num_tokens_per_microbatch_per_dp_rank = LENGTH
     adamw = AdamW.Config(pattern=".*", lr=0.01, eps=1e-3, fused=fused)
-    fields = {
+    common = {
         "optimizer": OptimizersContainer.Config(optimizers=[adamw]),
         "lr_scheduler": LRSchedulersContainer.Config(warmup_steps=2, total_steps=30),
         "max_norm": MAX_NORM,
     }
     config.optim = (
-        Optim.Config(**fields) if guard is None else GuardedOptim.Config(**fields | guard)
+        Optim.Config(**common) if guard is None else GuardedOptim.Config(**common | guard)
     )
     return config
 
@@ -103,7 +107,8 @@ class Run:
         _clear_sharding_prop_cache()  # or it would hand out the meshes of an earlier run
         self.trainer, self.logs, self.faults = config.build(), {}, faults or {}
         self.engine, self.optim = self.trainer.engine, self.trainer.engine.optim
-        self.trainer.metrics_processor.logger.log = lambda row, step: self.logs.update({step: row})
+        logger = mock.Mock(log=lambda row, step: self.logs.update({step: row}))
+        vars(self.trainer.metrics_processor).update(logger=logger, loggers=[logger])  # 0.4, 0.5
         mesh = self.engine.parallelism_context.get_mesh("dp")
         self.is_culprit = mesh.get_local_rank() == mesh.size() - 1
         for part in self.engine.model_parts:

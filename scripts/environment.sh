@@ -12,7 +12,7 @@ install() {
     if [[ $TORCH == "$PINNED" ]]; then
         python -m pip install --quiet "$@"
     else
-        python -m uv pip install --quiet "$@"
+        python -m uv pip install --quiet --python "$(command -v python)" "$@"
     fi
 }
 

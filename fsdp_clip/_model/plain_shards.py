@@ -40,6 +40,6 @@ def check_plain_shards(model: Model, pieces: list[Piece]) -> None:
             raise ValueError(
                 f"transformers has split a {type(layer).__name__} over {parallel}, but keeps its "
                 "shards as plain parameters, which would count as replicas. Upgrade "
-                "transformers: 5.16 or later makes them DTensors. Or call fsdp_clip.mark_sharded on each "
-                "parameter that is split, with the tensor-parallel group."
+                "transformers: 5.16 or later makes them DTensors. Or call fsdp_clip.mark_sharded "
+                "on each parameter that is split, with the tensor-parallel group."
             )

@@ -41,9 +41,10 @@ class FullyShard(Wrapper):
     def _awaits_reduction(self) -> bool:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
-            self._unsharded = [param for param in found if param is not None]
-            self._accumulating = fully_shard.accumulating_parameters(self._groups)
-            self._has_all_unsharded = len(self._unsharded) == len(found)
+            made = [param for param in found if param is not None]
+            if len(made) != len(self._unsharded):
+                self._accumulating = fully_shard.accumulating_parameters(self._groups)
+            self._unsharded, self._has_all_unsharded = made, len(made) == len(found)
         return fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating)
 
     def check_reduced(self, pipelined: bool) -> None:

@@ -1,8 +1,8 @@
 """Refuse tensor-parallel shards that transformers keeps as plain parameters.
 
-Releases 5.1 to 5.15 do so for every layer, and earlier ones for experts. Such shards would count
-as replicas. Which of a layer's parameters are split depends on the release, its style and its
-adapters, so we do not guess.
+Releases 5.1 to 5.15 do so for every layer, and earlier ones for some experts. Such shards would
+count as replicas. Which of a layer's parameters are split depends on the release, its style and
+its adapters, so we do not guess.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("torch", minversion="2.7", reason="transformers cannot split a model on it")
 
 import fsdp_clip
 from fsdp_clip.integrations.transformers import attach

@@ -29,6 +29,7 @@ from ..support.oracle import (
     error_of,
     near,
     snapshot,
+    true_norm,
     with_grad,
 )
 from ..support.training import bits, poison
@@ -320,6 +321,24 @@ def _inside_a_unit(device, owner, name):
 @pytest.mark.parametrize(("owner", "name"), LOST_UNITS)
 def test_a_module_inside_a_unit_that_cannot_be_found(owner, name):
     run_ranks(2, _inside_a_unit, owner, name)
+
+
+def _each_name_inside_a_unit(device):
+    for owner, name in list(_names(build("fsdp2", device).backward(), _fully_shard_records)):
+        with hidden(owner, name), _warnings():
+            job = build("fsdp2", device).backward()
+            head = job.model.head
+            expected = near(true_norm(param.grad for param in job.twins[0].head.parameters()))
+            assert clip_grad_norm_(head, math.inf).item() == expected, name
+            job.loss()
+            try:
+                assert clip_grad_norm_(head, math.inf).item() == expected, name
+            except RuntimeError as error:
+                assert _is_refusal(error, name) and "reshard()" in str(error), error
+
+
+def test_no_lost_name_stops_the_clip_of_a_module_inside_a_unit():
+    run_ranks(2, _each_name_inside_a_unit)
 
 
 def _with_idle_parameters(device):

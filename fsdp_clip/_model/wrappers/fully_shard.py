@@ -120,26 +120,26 @@ class InsideFullyShard(Wrapper):
         return [unit for unit in super().units if unit is not None]
 
     def check_reduced(self, pipelined: bool) -> None:
-        FullyShard(self.units).check_reduced(pipelined)
+        FullyShard.of(self.units).check_reduced(pipelined)
 
     def replaced_parameters(self) -> dict[int, Tensor]:
-        return FullyShard(self.units).replaced_parameters()
+        return FullyShard.of(self.units).replaced_parameters()
 
     def require_for_closure(self) -> None:
-        FullyShard(self.units).require_for_closure()
+        FullyShard.of(self.units).require_for_closure()
 
     def drop_unreduced(self) -> None:
-        FullyShard(self.units).drop_unreduced()
+        FullyShard.of(self.units).drop_unreduced()
 
     def abandon_pass(self) -> None:
-        FullyShard(self.units).abandon_pass()
+        FullyShard.of(self.units).abandon_pass()
 
     def sources(self) -> list[Source]:
         found = FullyShard(self.units).sources_by_module()
         return [source for module, source in found if id(module) in self._inside]
 
     def units_to_come(self) -> list[Any]:
-        return FullyShard(self.units).units_to_come()
+        return FullyShard.of(self.units).units_to_come()
 
 
 def units_around(ids: set[int]) -> list[Any]:

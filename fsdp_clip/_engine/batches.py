@@ -20,7 +20,8 @@ from .._kernels import kernel_for
 from .._kernels.batch import Batch, Form
 from .._kernels.memory import form_of
 from .._ranks.layout import Layout
-from .._torch.tensors import FakeTensor, base_of, supports_foreach
+from .._torch.classes import FakeTensor
+from .._torch.tensors import base_of, supports_foreach
 from .plan import Section
 
 

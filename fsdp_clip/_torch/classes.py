@@ -11,12 +11,13 @@ class _Absent:
     """Stands in for a class that this torch lacks. Nothing is an instance of it."""
 
 
-# Without these two, a model under `replicate` counts as the plain replica that it is, and a
-# gradient that is still on its way goes through its own operators.
+# Without these, a model under `replicate` counts as the plain replica that it is, and the two
+# kinds of tensor go through their own operators, as other subclasses do.
 Replicated = name_or(_Absent, "torch.distributed._composable.replicate:DDP")
 AsyncCollectiveTensor = name_or(
     _Absent, "torch.distributed._functional_collectives:AsyncCollectiveTensor"
 )
+FakeTensor = name_or(_Absent, "torch._subclasses.fake_tensor:FakeTensor")
 ScriptModule = name_or(_Absent, "torch.jit:ScriptModule")  # TorchScript is being removed
 
 if TYPE_CHECKING or dist.is_available():
@@ -34,6 +35,7 @@ __all__ = [
     "DTensor",
     "DeviceMesh",
     "FSDPModule",
+    "FakeTensor",
     "FlatParameter",
     "FullyShardedDataParallel",
     "Partial",

@@ -82,7 +82,6 @@ def require_for_closure(units: Sequence[Any]) -> None:
         state = unit._get_fsdp_state()
         require(state, "_is_root", "_state_ctx.iter_forward_root")
         require(state, "_state_ctx.post_backward_final_callback_queued")
-        await_reduction(param_groups(unit), [], [])
 
 
 def abandon_pass(units: Sequence[Any]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
-from types import NoneType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,7 +16,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _get_mode = name_or(None, "torch._C:_get_dispatch_mode")
 _FAKE = name_or(None, "torch._C:_TorchDispatchModeKey.FAKE")
 # The active FakeTensorMode, whose tensors have no values, or None.
-fake_mode: Callable[[], Hashable] = partial(_get_mode, _FAKE) if _get_mode and _FAKE else NoneType
+fake_mode: Callable[[], Hashable] = (
+    (lambda: None) if _get_mode is None or _FAKE is None else partial(_get_mode, _FAKE)
+)
 # To read the bookkeeping that torch keeps in tensors, also under such a mode.
 real_tensors = name_or(nullcontext, "torch.utils._python_dispatch:_disable_current_modes")
 

@@ -55,18 +55,19 @@ def restore(scaler: Any, before: Snapshot) -> None:
 
 
 def stepped_optimizers(before: Snapshot) -> set[int]:
-    return {key for key, state in before.states.items() if state["stage"].name == "STEPPED"}
+    stepped = grad_scaler.OptState.STEPPED
+    return {key for key, state in before.states.items() if state["stage"] is stepped}
 
 
 def unscaled_optimizers(scaler: Any) -> frozenset[int]:
     """The ids of the optimizers that it has unscaled since its last update."""
-    states = scaler._per_optimizer_states.items()
-    return frozenset(key for key, state in states if state["stage"].name != "READY")
+    states, ready = scaler._per_optimizer_states.items(), grad_scaler.OptState.READY
+    return frozenset(key for key, state in states if state["stage"] is not ready)
 
 
 def has_stepped(scaler: Any, optimizer: object) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name == "STEPPED"
+    return state is not None and state["stage"] is grad_scaler.OptState.STEPPED
 
 
 def verdicts_on(scaler: Any, optimizer: object) -> list[Tensor]:

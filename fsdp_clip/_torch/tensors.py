@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .absent import name_or
+from .classes import FakeTensor
 
 
 def _foreach(name: str) -> Any:
@@ -19,8 +20,6 @@ def _foreach(name: str) -> Any:
     return name_or(None, f"torch.foreach:{name}") or getattr(torch, f"_foreach_{name}")
 
 
-# Without this name, fake tensors go through their own operators, as other subclasses do.
-FakeTensor = name_or(type("Absent", (), {}), "torch._subclasses.fake_tensor:FakeTensor")
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, FakeTensor})
 supports_foreach = functools.cache(
     name_or(

@@ -113,6 +113,17 @@ def test_with_the_update_in_the_same_graph(ranks):
     ranks(2, _whole_step, "inductor")
 
 
+@traces
+def test_the_dtype_of_a_total_norm():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def measure(values):
+        return fsdp_clip.get_total_norm(values, dtype=torch.float64)
+
+    values = torch.full((3,), 0.1)
+    norm = measure([values])
+    assert norm.dtype == torch.float64 and norm.item() == near(values.double().norm().item())
+
+
 def _the_other_functions(device):
     job = build("fsdp2-tp-some-layers", device)
     params = list(job.model.parameters())

@@ -88,6 +88,24 @@ def test_a_large_buffer_that_changes_late_or_between_steps():
     assert model.state.unique().tolist() == [6]
 
 
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_new_memory_at_a_buffers_old_address_is_a_change(size):
+    """An allocator hands out the address that it has just got back."""
+    memory = bytearray(4 * size)
+
+    def reallocate(module, x):
+        module.state.data = torch.frombuffer(memory, dtype=torch.float32).add_(1)
+        taken.append(module.state.data)
+
+    model = Stateful(torch.frombuffer(memory, dtype=torch.float32), UPDATES["constant"])
+    clipper, taken = GradClipper(model, 1.0), []
+    _step(model, clipper, torch.ones(1), 0)
+    model.update = reallocate
+    _step(model, clipper, torch.ones(1), 2)
+    assert model.state.unique().tolist() == [0]
+    assert taken[0].unique().tolist() == [2], "that memory may be a batch's"
+
+
 def test_a_late_write_that_nothing_counts_gives_a_warning_and_no_stale_values():
     model = Stateful(torch.zeros(LARGE), UPDATES["constant"])
     clipper = GradClipper(model, 1.0)

@@ -9,6 +9,7 @@ Note [Constant buffers]
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from operator import is_
 from typing import Any, NamedTuple
@@ -25,8 +26,9 @@ from ..buffers import STATISTICS
 
 _LARGE = 2**16  # bytes
 
-# An address and a shape, which change when `.data` is assigned to or an observer is resized.
-_Place = tuple[int, torch.Size]
+# A storage, an address and a shape, which change when `.data` is assigned to or an observer is
+# resized. The address alone would not tell, as new memory often lies where the old one did.
+_Place = tuple[object, int, torch.Size]
 
 
 class SavedBuffers:
@@ -174,11 +176,11 @@ class _Kept:
 
 
 def _places_of(shards: list[Tensor]) -> list[_Place]:
-    return [(shard.data_ptr(), shard.shape) for shard in shards]
+    return [(weakref.ref(s.untyped_storage()), s.data_ptr(), s.shape) for s in shards]
 
 
 def _place_of(shard: Tensor) -> _Place:
-    return shard.data_ptr() if _is_plain(shard) else 0, shard.shape
+    return _places_of([shard])[0] if _is_plain(shard) else (None, 0, shard.shape)
 
 
 def _may_get_values(buffer: Tensor | None) -> bool:

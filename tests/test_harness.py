@@ -2,7 +2,9 @@ import multiprocessing
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 from .support.harness import RankFailure, run_ranks
 
@@ -19,6 +21,15 @@ def _fail_on_last(device):
 
 def _hang_on_last(device):
     time.sleep(100)
+
+
+def _graphs(device):
+    return counters["stats"]["unique_graphs"]
+
+
+def test_a_rank_does_not_count_what_earlier_tests_have_compiled():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert _graphs(None) > 0 and run_ranks(1, _graphs, backend=None) == [0]
 
 
 def test_results_come_back_in_rank_order():

@@ -20,8 +20,7 @@ from fsdp_clip import GradClipper
 
 from ..support.layouts import mesh_of, shard, split_layers
 from ..support.models import WIDTH, Block, Net, batch
-from ..support.oracle import local
-from ..support.training import bits
+from ..support.training import bits, digest
 
 WORLDS = {
     "ddp": 2,
@@ -172,8 +171,7 @@ class Run:
 
 
 def buffer_bits(model):
-    buffers = (local(buffer).detach().cpu().flatten().clone() for buffer in model.buffers())
-    return [buffer.view(torch.uint8).tolist() for buffer in buffers]
+    return list(map(digest, model.buffers()))
 
 
 def _parallel(net, layout, device, meshes):

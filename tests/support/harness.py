@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 from . import old_torch
 
@@ -98,6 +99,7 @@ def _rank_main(rank, world, backend, timeout, folder, function, args):
         gc.freeze()  # a collection would copy every page of the parent's heap
         torch.set_num_threads(1)
         torch.manual_seed(0)
+        counters.clear()  # of what earlier tests have compiled in the parent
         # Our warnings point at the calling test, and one that it does not expect fails it.
         warnings.filterwarnings("error", category=UserWarning, module=r"tests\.")
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), RENDEZVOUS_FOLDER=folder)

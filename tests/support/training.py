@@ -1,22 +1,26 @@
 """Helpers for tests of the guarded step."""
 
+import hashlib
+
 import torch
 from torch.utils._pytree import tree_leaves
 
 from .oracle import local
 
 
+def digest(tensor):
+    """Of its local bytes. In CI, pytest would take hours to show how two long lists differ."""
+    own = local(tensor).detach().cpu().flatten().clone()
+    return hashlib.sha256(bytes(own.view(torch.uint8).tolist())).hexdigest()
+
+
 def bits(*owners):
-    """The local bytes of modules' weights and of optimizers' state."""
+    """The digests of modules' weights and of optimizers' state."""
     tensors = []
     for owner in owners:
         is_module = isinstance(owner, torch.nn.Module)
         tensors += owner.parameters() if is_module else tree_leaves(list(owner.state.values()))
-    return [
-        local(tensor).detach().cpu().flatten().view(torch.uint8).tolist()
-        for tensor in tensors
-        if isinstance(tensor, torch.Tensor)
-    ]
+    return [digest(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
 
 def poison(model, value):

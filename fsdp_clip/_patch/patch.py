@@ -49,10 +49,11 @@ def patch(*, audit: bool = False) -> Patch:
 class Patch:
     def __init__(self, audit: bool, tally: Tally) -> None:
         self._audit, self._tally = Audit(_note) if audit else None, tally
+        if not audit:
+            peers.announce()  # which may refuse, so nothing is replaced before it
         if not _active:
             _install()
         _active.append(self)
-        _announce()
 
     def undo(self) -> None:
         """Put the originals back. A second call does nothing."""
@@ -149,13 +150,9 @@ def _audited(tap: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) 
 
 def _start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    _announce()
-    return result
-
-
-def _announce() -> None:
     if not _active[-1]._audit:
         peers.announce()
+    return result
 
 
 def _note(fact: Fact) -> None:

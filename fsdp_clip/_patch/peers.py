@@ -25,8 +25,8 @@ _by_world: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
 def announce() -> None:
     """As early as there is a store, so that a rank which is merely slow is never refused."""
     if roll_call.has_peers() and dist.group.WORLD not in _by_world:
-        _by_world[dist.group.WORLD] = _Known({this_rank()})
         store = roll_call.job_store("patched")
+        _by_world[dist.group.WORLD] = _Known({this_rank()})
         if store.add(str(this_rank()), 1) == 1:
             store.add("count", 1)
 

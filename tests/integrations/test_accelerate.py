@@ -14,6 +14,7 @@ from fsdp_clip.integrations.accelerate import attach
 from ..support.harness import run_ranks
 from ..support.oracle import assert_same_weights, error_of, near, true_norm
 from ..support.training import bits
+from ..torch_names.hiding import hidden
 from .training import (
     ACCUMULATION,
     ADAMW,
@@ -216,3 +217,16 @@ This accelerator has no model or no optimizer yet. Call attach after accelerator
 fsdp_clip is already attached to this accelerator. Call attach once.
 Some of these parameters belong to no prepared model or optimizer. Pass them through accelerator.prepare, or clip them with fsdp_clip.clip_grad_norm_.""",
     )
+
+
+def _without_the_running_wrapper(device):
+    loop = Loop(device, None)
+    before = bits(loop.model)
+    with hidden(torch.nn.parallel.DistributedDataParallel, "_get_active_ddp_module"):
+        message = error_of(RuntimeError, lambda: (attach(loop.accelerator), loop.train([0])))
+    assert "_get_active_ddp_module" in message and "fsdp_clip.clip_grad_norm_" in message
+    assert bits(loop.model) == before
+
+
+def test_a_torch_that_hides_ddps_wrapper_is_refused_before_a_step():
+    run_ranks(2, _without_the_running_wrapper)

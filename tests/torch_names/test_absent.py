@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import fsdp_clip
 from fsdp_clip import GradClipper, clip_grad_norm_
 
+from ..patch.auditing import audited
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of, shard, start
 from ..support.oracle import (
@@ -359,6 +360,23 @@ def _with_idle_parameters(device):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="its fully_shard has no ignored_params")
 def test_unused_and_ignored_parameters_do_not_pass_for_copies():
     run_ranks(2, _with_idle_parameters)
+
+
+def _without_the_store(device):
+    job, original = build("ddp", device).backward(), torch.nn.utils.clip_grad_norm_
+    with hidden(dist.distributed_c10d, "_get_default_store"):
+        for _ in range(2):
+            assert _is_refusal(error_of(RuntimeError, fsdp_clip.patch), "_get_default_store")
+            assert torch.nn.utils.clip_grad_norm_ is original
+        before = snapshot(job.model.parameters())
+        with audited() as output:
+            torch.nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+    assert_clipped(before, job.true_norm(), 0.1)
+    assert set(output.verdicts) == {"unsure"}
+
+
+def test_the_patch_is_refused_whole_and_the_audit_leaves_the_clip_alone():
+    run_ranks(2, _without_the_store)
 
 
 @pytest.mark.parametrize("name", ["_scale", "_growth_tracker", "_per_optimizer_states", "_enabled"])

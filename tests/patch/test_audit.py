@@ -299,7 +299,6 @@ def test_what_misses_gradients_and_what_does_not():
             clip(parameters)
         return output.verdicts
 
-    gc.collect()
     model, idle, frozen = trained(), nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
     assert verdicts([*model[2].parameters(), *idle.parameters()]) == ["ok"]
     assert verdicts([*model.parameters(), nn.Parameter(torch.ones(9))]) == ["ok"]

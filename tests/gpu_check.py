@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 
 import pytest
 import torch
@@ -45,9 +44,7 @@ def _check(device, path):
     os.environ["FSDP_CLIP_KERNELS"] = "foreach"
     if device.type == "cpu":
         pose_as_accelerator()
-        use_kernels(path)
-    os.environ["FSDP_CLIP_KERNELS"] = path
-    warnings.filterwarnings("error", "The Triton kernels")
+    use_kernels(path, device)
     for version in (1, 2):
         _matches_the_twin(device, version)
     _long_unaligned_shards(device, path)

@@ -65,8 +65,7 @@ def check_fixed_limits(job):
 
 
 def _adagc(device, name, path):
-    if device.type == "cpu":
-        use_kernels(path)
+    use_kernels(path, device)
     job, rule = build(name, device), AdaGC(warmup_steps=2, warmup_max_norm=0.3)
     optimizers = [SGD(model.parameters(), 0.5) for model in (job.model, job.twin)]
     clipper, params = GradClipper(job.model, rule), list(job.twin.parameters())
@@ -91,8 +90,7 @@ def test_adagc_leaves_the_twins_weights_on_every_kernel_path(ranks, name, path):
 
 
 def _many_steps(device, name, path):
-    if device.type == "cpu":
-        use_kernels(path)
+    use_kernels(path, device)
     job = build(name, device)
     optimizer = torch.optim.AdamW(job.model.parameters(), 0.01)
     clipper = GradClipper(job.model, AutoClip(30.0), clip_by="layers", skip_above=Sigmas(1.0, 16))

@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import mmap
-import os
 import random
 import sys
 import warnings
@@ -29,11 +28,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def _with_triton(device, function, *args):
-    if device.type == "cpu":
-        use_kernels("triton")
-    else:
-        os.environ["FSDP_CLIP_KERNELS"] = "triton"
-        warnings.filterwarnings("error", "The Triton kernels")
+    use_kernels("triton", device)
     result = function(device, *args)
     assert not fsdp_clip._kernels.triton._has_failed
     return result

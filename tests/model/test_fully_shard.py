@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -132,6 +133,7 @@ def test_measuring_and_scaling_apart(ranks):
 
 
 def _tensors_per_unit(device):
+    os.environ["FSDP_CLIP_KERNELS"] = "foreach"  # whose calls are operators, and can be watched
     job = start(device, Net(depth=5))
     shard(job.model, mesh_of(device, dp=2))
     job.backward()

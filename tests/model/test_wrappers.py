@@ -199,7 +199,8 @@ class Loose(nn.Module):
 
 
 def _unseen(device):
-    model = nn.ModuleDict({"loose": Loose()})
+    with device:
+        model = nn.ModuleDict({"loose": Loose()})
     model.loose().backward()
     average_gradients(model.parameters())
     assert validate([model, model.loose.bare, *model.loose.listed]).ok

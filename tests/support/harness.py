@@ -116,9 +116,9 @@ def _rank_main(rank, world, backend, timeout, folder, function, args):
         if backend:
             start_group(backend, "first", timeout)
         result = function(device, *args)
-        Path(folder, f"result{rank}").write_bytes(pickle.dumps(result))
-        if device.type == "cuda":
+        if device.type == "cuda":  # its peers leave once they see the result
             torch.cuda.synchronize()
+        Path(folder, f"result{rank}").write_bytes(pickle.dumps(result))
         _stay_for_peers(folder, rank, world)
     except BaseException:
         Path(folder, f"error{rank}").write_text(f"rank {rank}:\n{traceback.format_exc()}")

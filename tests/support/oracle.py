@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 ORDERS = (1.0, 2.0, 3.0, 8.0, math.inf)
 
@@ -20,8 +21,21 @@ def true_norm(gradients, order=2.0):
     return torch.nn.utils.clip_grad_norm_(twins, math.inf, order).item()
 
 
-def near(expected, rel=1e-5):
-    return pytest.approx(expected, rel=rel, abs=1e-12, nan_ok=True)
+class near:
+    """`pytest.approx`, which by itself cannot read a tensor on a GPU."""
+
+    def __init__(self, expected, rel=1e-5):
+        self._approx = pytest.approx(_on_cpu(expected), rel=rel, abs=1e-12, nan_ok=True)
+
+    def __eq__(self, actual):
+        return self._approx == _on_cpu(actual)
+
+    def __repr__(self):
+        return repr(self._approx)
+
+
+def _on_cpu(values):
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, values)
 
 
 def with_grad(grad):

@@ -20,6 +20,8 @@ import fsdp_clip
 from .oracle import with_grad
 from .watch import Watch
 
+CPU = torch.device("cpu")
+
 
 def accelerator():
     """A device for fake tensors. Call it once, in a process of its own."""
@@ -73,13 +75,15 @@ def interpret_triton():
         )
 
 
-def use_kernels(path):
-    """Make this process's CPU gradients take one of the three paths."""
-    if path == "foreach":
+def use_kernels(path, device=CPU):
+    """Make this process's gradients take one of the three paths. A GPU has only the last two."""
+    warnings.filterwarnings("error", "The Triton kernels")
+    if device != CPU:
+        os.environ["FSDP_CLIP_KERNELS"] = "triton" if path == "triton" else "foreach"
+    elif path == "foreach":
         pose_as_accelerator()
     elif path == "triton":
         interpret_triton()
-        warnings.filterwarnings("error", "The Triton kernels")
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # numpy's, about inf and NaN
         with Watch() as watch:
             fsdp_clip.clip_grad_norm_(with_grad(torch.ones(1)), 0.5)

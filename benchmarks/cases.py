@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fsdp_clip
+from fsdp_clip._kernels.triton import is_default_on
 
 try:
     from torchtitan.distributed.utils import clip_grad_norm_ as titan_clip
@@ -61,20 +62,21 @@ def clipper(workload, name="GradClipper", **options):
     return Contender(name, clip, workload)
 
 
-def with_triton(contender):
-    """On a GPU, or under Triton's interpreter, the same call through our Triton kernels."""
+def other_kernels(contender):
+    """On a GPU, or under Triton's interpreter, the same call on the other kernel path."""
     can_run = contender.workload.batch.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     if not (can_run and find_spec("triton")):
         return []
+    path = "foreach" if is_default_on(contender.workload.batch.device) else "triton"
 
     def clip(limit):
-        os.environ["FSDP_CLIP_KERNELS"] = "triton"
+        os.environ["FSDP_CLIP_KERNELS"] = path
         norm = contender.clip(limit)
-        os.environ["FSDP_CLIP_KERNELS"] = "foreach"
+        del os.environ["FSDP_CLIP_KERNELS"]
         return norm
 
-    os.environ["FSDP_CLIP_KERNELS"] = "foreach"
-    return [Contender("ours, in Triton", clip, contender.workload, contender.order)]
+    os.environ.pop("FSDP_CLIP_KERNELS", None)
+    return [Contender(f"ours, in {path}", clip, contender.workload, contender.order)]
 
 
 def adagc_rule(clips):
@@ -132,7 +134,7 @@ def tiny_list(models):
 def tiny_module(models):
     tiny = models.fsdp2()
     first = ours(tiny, True)
-    return Case([first, torch_peer(tiny), fsdp1_peer(models.fsdp1()), *with_triton(first)])
+    return Case([first, torch_peer(tiny), fsdp1_peer(models.fsdp1()), *other_kernels(first)])
 
 
 def tiny_clipper(models):
@@ -182,19 +184,19 @@ def large(models, order=2.0, clips=False, dtype=None):
     workload = models.large(dtype)
     peers = [torch_peer(workload, order=order), *titan_peers(workload, order)]
     first = ours(workload, order=order)
-    return Case([first, *peers, *with_triton(first)], clips)
+    return Case([first, *peers, *other_kernels(first)], clips)
 
 
 def tiny_adagc(models):
     tiny = models.fsdp2()
     first, peers = adagc(tiny, True), [torch_peer(tiny), adagc_on_dtensors(tiny, True)]
-    return Case([first, *peers, *with_triton(first)])
+    return Case([first, *peers, *other_kernels(first)])
 
 
 def large_adagc(models, clips=False):
     workload = models.large()
     by_tensor = adagc(workload, clips)
-    return Case([ours(workload, True), by_tensor, *with_triton(by_tensor)], clips)
+    return Case([ours(workload, True), by_tensor, *other_kernels(by_tensor)], clips)
 
 
 def then_step(contender, optimizer):

@@ -30,7 +30,7 @@ def _matches_the_twin(device, version):
 
 
 def _long_unaligned_shards(device, path):
-    length = 40_003 if device.type == "cpu" else 2**24 + 3
+    length = 70_003 if device.type == "cpu" else 2**24 + 3
     for dtype in (torch.float32, torch.bfloat16):
         param = with_grad(torch.randn(length, device=device).to(dtype)[1:])
         before, expected = snapshot([param]), true_norm([param.grad])

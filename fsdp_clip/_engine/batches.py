@@ -127,7 +127,7 @@ class Batches:
         self.dtypes.add(dtype)
         if tensors:
             foreach = self._foreach and supports_foreach(device)
-            kernel = kernel_for(device, dtype, form, foreach)
+            kernel = kernel_for(like, form, foreach)
             self.items.append(Batch(device, dtype, form, foreach, kernel, tensors, slots, layout))
 
 

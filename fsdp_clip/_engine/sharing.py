@@ -50,8 +50,9 @@ def separated(batches: list[Batch], by_slot: bool) -> Iterator[Batch]:
 
     found: dict[tuple[object, ...], Batch] = {}
     for tensor, slot, foreach in (*apart.values(), *copies):
-        key = tensor.device, tensor.dtype, form_of(tensor), foreach
-        batch = found.setdefault(key, Batch(*key, kernel_for(*key), [], []))
+        form = form_of(tensor)
+        key = tensor.device, tensor.dtype, form, foreach
+        batch = found.setdefault(key, Batch(*key, kernel_for(tensor, form, foreach), [], []))
         batch.tensors.append(tensor)
         batch.slots.append(slot)
     yield from found.values()

@@ -7,10 +7,12 @@ table] in triton_programs.py. With TRITON_INTERPRET=1 they run on CPU tensors in
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from bisect import bisect_left
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,23 +22,35 @@ from torch import Tensor
 from .._base import devices
 from .._base.warn import warn_once
 from .._torch import modes
+from .._torch.classes import FakeTensor
 from . import cpu, foreach
 from .batch import Batch, Form, Kernel
 
-TILE, WARPS, FOLD_TILE = 8192, 8, 1024
+# Tuned on an H200, where the 2-norm then reads as fast as a plain sum.
+TILE, WARPS, FOLD_TILE = 8192, 4, 1024
 # A program takes enough tiles to outweigh finding its gradient, and more where that keeps the
 # scratch, of one float64 for each program, at about 2 MiB.
-_LEAST_TILES, _MOST_PROGRAMS = 4, 2**18
+_LEAST_TILES, _MOST_PROGRAMS = 8, 2**18
+# Triton 3.9 warns unless fusion is chosen, as its default is about to change.
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _has_failed = False
 
 
-def takes(device: torch.device, dtype: torch.dtype, form: Form) -> bool:
-    if _has_failed or modes.fake_mode() is not None:
+@functools.cache
+def is_default_on(device: torch.device) -> bool:
+    """On the NVIDIA GPUs that Triton supports. The kernels have not been timed on any other."""
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return False
-    home = "cpu" if _is_interpreting() else "cuda"
-    return form is Form.DENSE and dtype in _DTYPES and device.type == home
+    return torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+
+
+def takes(like: Tensor, form: Form) -> bool:
+    if _has_failed or isinstance(like, FakeTensor) or modes.fake_mode() is not None:
+        return False
+    is_at_home = like.is_cpu if _is_interpreting() else like.is_cuda
+    return is_at_home and form is Form.DENSE and like.dtype in _DTYPES
 
 
 def powers(batch: Batch, order: float, out: Tensor) -> None:
@@ -48,7 +62,7 @@ def powers(batch: Batch, order: float, out: Tensor) -> None:
             table.rows, parts, table.length, table.tiles, 0 if maximum else order, **constants
         )
         programs.fold[(out.numel(),)](
-            table.rows, parts, out, table.length, table.slots, maximum, FOLD_TILE
+            table.rows, parts, out, table.length, table.slots, maximum, FOLD_TILE, **OPTIONS
         )
 
     if not _try_to_launch(batch, launch):
@@ -122,7 +136,7 @@ def _try_to_launch(batch: Batch, launch: Callable[[Any, dict[str, Any]], None]) 
             "DTYPE": getattr(language, str(batch.dtype).removeprefix("torch.")),
             "WIDE": language.float64 if batch.dtype == torch.float64 else language.float32,
             "TILE": TILE,
-            "num_warps": WARPS,
+            **OPTIONS,
         }
         on_gpu = batch.device.type == "cuda"
         with torch.cuda.device(batch.device) if on_gpu else contextlib.nullcontext():

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fsdp_clip._kernels import triton_programs as programs
-from fsdp_clip._kernels.triton import FOLD_TILE, TILE, WARPS
+from fsdp_clip._kernels.triton import FOLD_TILE, OPTIONS, TILE
 
 TYPES = {"table": "*i64", "parts": "*fp64", "out": "*fp64", "scales": "*fp64"}
 # The table and the scales are read 64 bits at a time, so they count as neither wide nor narrow.
@@ -37,7 +37,7 @@ def instructions(program, target, **constants):
         n: "constexpr" if n in constants else TYPES.get(n, "i32") for n in program.arg_names
     }
     source = ASTSource(program, signature, constants)
-    assembly = triton.compile(source, target=target, options={"num_warps": WARPS}).asm
+    assembly = triton.compile(source, target=target, options=OPTIONS).asm
     language = "ptx" if "ptx" in assembly else "amdgcn"
     return {name: len(re.findall(p, assembly[language])) for name, p in PATTERNS[language].items()}
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import mmap
+import os
 import random
 import sys
 import warnings
@@ -12,9 +13,11 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fsdp_clip
 from fsdp_clip import AdaGC, GradClipper, clip_grad_norm_
+from fsdp_clip._kernels.batch import Form
 
 from ..support.harness import GPUS, run_command, run_ranks
 from ..support.layouts import build, world_size
@@ -42,8 +45,8 @@ def _any_offset_and_length(device, dtype):
     draw = random.Random(0)
     torch.manual_seed(0)
     for order in (*ORDERS, 0.5, 2.3):
-        buffer, views, stop = torch.randn(120_000, device=device).to(dtype), [], 0
-        for length in (1, 2, 7, 8, 9, 15, 17, 8191, 8192, 8200, 32768 + 21):
+        buffer, views, stop = torch.randn(150_000, device=device).to(dtype), [], 0
+        for length in (1, 2, 7, 8, 9, 15, 17, 8191, 8192, 8200, 65536 + 21):
             start = stop + draw.randint(1, 9)
             views.append(buffer[start : (stop := start + length)])
         views.append(buffer[stop + 1 : stop + 61].view(6, 10).T)
@@ -71,8 +74,8 @@ def _extremes(device):
             wide = nn.Parameter(torch.zeros(1, dtype=torch.float64, device=device))
             norm = clip_grad_norm_([with_grad(grad), wide], math.inf, order)
             assert norm.item() == near(true_norm([grad], order))
-        for value, place in itertools.product((math.nan, -math.nan, -math.inf), (0, 40_000, -1)):
-            grad = torch.ones(40_010, dtype=dtype, device=device)[1:]
+        for value, place in itertools.product((math.nan, -math.nan, -math.inf), (0, 70_000, -1)):
+            grad = torch.ones(70_010, dtype=dtype, device=device)[1:]
             grad[place] = value
             params = [with_grad(grad), with_grad(torch.full((5,), 9.0, dtype=dtype, device=device))]
             assert clip_grad_norm_(params, math.inf, order).item() == near(abs(value))
@@ -263,6 +266,59 @@ def _broken(device, how):
 @pytest.mark.parametrize("how", ["missing", "powers", "fold"])
 def test_a_rank_without_working_kernels_warns_once_and_keeps_up(how):
     run_ranks(2, _broken, how)
+
+
+def _default_kernels(device):
+    def torchs_norms(**options):
+        param = with_grad(torch.full((4,), 2.0, device=device))
+        with Watch() as watch:
+            assert clip_grad_norm_(param, 1.0, **options) == 4
+        assert param.grad.tolist() == near([0.5] * 4)
+        return {name for name in watch.computing if "norm" in name}
+
+    os.environ.pop("FSDP_CLIP_KERNELS", None)
+    assert torchs_norms() == set()
+    assert torchs_norms(foreach=False) == {"linalg_vector_norm"}
+    os.environ["FSDP_CLIP_KERNELS"] = "foreach"
+    assert "_foreach_norm" in torchs_norms()
+
+
+def test_they_are_the_default_on_a_gpu(gpu_ranks):
+    if GPUS and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
+        pytest.skip("this GPU takes the foreach operators")
+    gpu_ranks(1, _default_kernels)
+
+
+@pytest.mark.parametrize(
+    ("device", "hip", "capability", "installed", "expected"),
+    [
+        ("cuda:0", None, (8, 0), True, True),
+        ("cuda:0", None, (7, 5), True, False),
+        ("cuda:0", "6.2", (9, 4), True, False),
+        ("cuda:0", None, (9, 0), False, False),
+        ("cpu", None, (9, 0), True, False),
+    ],
+)
+def test_simulated_machines_get_them_only_where_they_run(
+    monkeypatch, device, hip, capability, installed, expected
+):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    if not installed:
+        monkeypatch.setitem(sys.modules, "triton", None)
+    uncached = fsdp_clip._kernels.triton.is_default_on.__wrapped__
+    assert uncached(torch.device(device)) is expected
+
+
+def _fake_gradient(_):
+    with FakeTensorMode():
+        grad = torch.ones(4)
+    return fsdp_clip._kernels.triton.takes(grad, Form.DENSE)
+
+
+def test_a_fake_tensor_outside_its_mode_has_no_address_to_launch_on():
+    assert interpreted(_fake_gradient) is False
 
 
 def test_an_unknown_choice_of_kernels(monkeypatch):

@@ -56,10 +56,12 @@ def scalar(tensor: Tensor, name: str) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().reshape(())
 
 
-def norm_limit(max_norm: float | Tensor) -> float | Tensor:
+def norm_limit(max_norm: float | Tensor | None) -> float | Tensor:
     """`max_norm`, checked wherever that costs no host sync."""
     if type(max_norm) is float and max_norm >= 0:
         return max_norm
+    if max_norm is None:
+        return math.inf
     if not isinstance(max_norm, Tensor):
         return non_negative(max_norm, "max_norm")
     limit = scalar(max_norm, "max_norm")

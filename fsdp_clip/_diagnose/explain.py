@@ -84,7 +84,7 @@ def explain(
     check_order(step.plan.route, order)
     scope, hops, model = step.plan.route.scope, hops_of(step), copy.copy(step.model)
     shards, idle, moved = fetch(model)
-    pieces = describe(model, moved, any_subset=True)
+    pieces = describe(model, moved, checked=False)
     model.own_count = len(model.parameters)  # an optimizer's other parameters are measured too
     groups: list[int | None] = [None] * len(pieces)
     if clip_by:
@@ -95,8 +95,9 @@ def explain(
     labels = Labels(ByName("parameters", "track"), None)
     labels.agree(model, pieces, scope, hops)
     columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
-    plan = Plan(model, pieces, scope, columns, labels)
-    gradients = Gradients(model, plan, plan.cut(shards), idle)
+    multiplied = step.factors.modules if step.factors else ()  # which are yet to be applied
+    plan = Plan(model, pieces, scope, columns, labels, multiplied=multiplied)
+    gradients = Gradients(model, plan, plan.cut(shards), idle, factors=step.factors)
     places = _places_of(gradients, groups, hops)
     title, by_name = _norms_by_name(gradients, order, labels.tracked, places, last, hops)
 
@@ -179,7 +180,7 @@ def distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]
     """With their root's index in front where two roots share a name, and bare ones with a stage."""
     names = [piece.name for piece in pieces]
     if len(set(names)) < len(names):
-        roots = {id(module): home.root for module, home in model.homes.items()}
+        roots = {id(module): home.root for module, home in model.all_homes.items()}
         for index, piece in enumerate(pieces):
             if piece.owner in roots:
                 names[index] = f"parameters[{roots[piece.owner]}].{piece.name}"

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._model.selection import Selection
 from .._torch import fsdp1, modes
 from .._torch.tensors import base_of
 
@@ -20,10 +19,9 @@ from .._torch.tensors import base_of
 _RESHAPING = ("View", "Split", "Alias", "FromTorchTensor", "ToTorchTensor", "Redistribute", "Slice")
 
 
-def unseen_weights(selection: Selection, seen: Iterable[Tensor]) -> Iterator[str]:
+def unseen_weights(roots: list[nn.Module], seen: Iterable[Tensor]) -> Iterator[str]:
     """A sentence for each leaf with a gradient that the modules hold and `seen` lacks."""
     known = set(map(id, seen))
-    roots = [*selection.roots, *([] if selection.source is None else [selection.source])]
     for prefix, module in (pair for root in roots for pair in root.named_modules()):
         for name, tensor in _held_by(module):
             for leaf in _leaves(tensor):

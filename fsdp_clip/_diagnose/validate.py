@@ -19,11 +19,11 @@ from .._base.entry import entry_point
 from .._base.warn import warn_once
 from .._engine.gradients import Gradients, named_gradients
 from .._engine.measure import check_order, measure
-from .._engine.missed import NO_GRADIENT, out_of_sight
+from .._engine.missed import NO_GRADIENT, check_filter, out_of_sight
+from .._model.describe import layouts_around
 from .._model.hidden import check_hidden_weights
 from .._model.model import Model
 from .._model.selection import Parameters, Selection
-from .._model.wrappers.fully_shard import FullyShard, units_around
 from .._ranks import exchange
 from .._ranks.axis import Group, named, this_rank, world, world_size
 from .._ranks.collectives import Hop
@@ -40,6 +40,7 @@ from .compare import (
     whole_witnesses,
 )
 from .drift import drifted
+from .marked_copies import marked_copies
 from .unseen import unseen_weights
 
 
@@ -80,13 +81,12 @@ def validate(
     """
     order, scope = norm_order(norm_type), Scope.of(pp_mesh, process_group)
     model = Model(Selection(parameters), pipelined=scope.pipelined)
+    check_filter(model)
     check_hidden_weights(model)
-    if bare := set(map(id, model.selection.tensors)):  # a clip cannot afford this search
-        FullyShard(units_around(bare)).check_reduced(scope.pipelined)
-    gradients = named_gradients(model, scope)
-    gradients.plan.check_absent_units()
+    gradients = _alike_on_all_ranks(model, scope)
     route = gradients.plan.route
     check_order(route, order)
+    model.confirm_reduced(scope.pipelined)
     reach = route.everyone or tuple(filter(None, [world()]))
     report = _examine(gradients, order, route.hops(gradients.device, reach * route.rounds_to_agree))
     if process_group is None and len(report.ranks) < report.world_size:
@@ -100,6 +100,18 @@ def validate(
     return report
 
 
+def _alike_on_all_ranks(model: Model, scope: Scope) -> Gradients:
+    """Under FSDP1 or marks, filtered lists differ by rank. So they stand inside their models."""
+    owners = [*model.owners.marked, *model.owners.flattened]
+    if not (model.selection.may_be_filtered and owners):
+        return named_gradients(model, scope)
+    layouts_around(model, measures=True)  # which refuses an empty list that may be for any model
+    whole = Model(Selection([*owners, *model.parameters]), checked=False)
+    given = set(map(id, model.parameters))
+    grads = [param.grad if id(param) in given else None for param in whole.parameters]
+    return named_gradients(whole, scope, grads=grads)
+
+
 def _examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationReport:
     """The report that all ranks within `hops` share."""
     norms = dict(exchange.union([(this_rank(), measure(gradients, order).total.item())], hops))
@@ -108,6 +120,7 @@ def _examine(gradients: Gradients, order: float, hops: list[Hop]) -> ValidationR
         copies = compare(gradients, table, order, hops)
         problems = list(_about_copies(copies))
         problems += sorted(exchange.union(_seen_here(gradients, table), hops))
+        problems += _about_marks(gradients, table, hops)
     else:
         copies = []
         problems = ["The ranks have passed unlike lists of sharded parameters. Pass the module."]
@@ -125,7 +138,7 @@ def _seen_here(gradients: Gradients, table: Tensor) -> Iterator[str]:
     """The problems that this rank can tell of."""
     if cause := out_of_sight(gradients):
         yield cause
-    yield from unseen_weights(gradients.model.selection, gradients.parameters)
+    yield from unseen_weights(gradients.model.selection.roots, gradients.parameters)
     counts = table[:, witness.COUNT].tolist()
     for piece, param, count in zip(
         gradients.plan.pieces, gradients.parameters, counts, strict=True
@@ -151,6 +164,15 @@ def _about_copies(copies: list[Copies]) -> Iterator[str]:
                 f"{each.name}: replicas differ between ranks {ranks[0]} and {ranks[1]}. Sync its "
                 "gradient before clipping or, if they are meant to differ, call mark_sharded."
             )
+
+
+def _about_marks(gradients: Gradients, table: Tensor, hops: list[Hop]) -> list[str]:
+    return [
+        f"{name}: it is marked as sharded, but its weights and its gradient are the same on all "
+        "ranks of the mark, so it counts several times. If it is a replica, pass it to "
+        "mark_sharded as `exclude`."
+        for name in marked_copies(gradients, table, hops)
+    ]
 
 
 def _about_weights(gradients: Gradients, hops: list[Hop]) -> list[str]:

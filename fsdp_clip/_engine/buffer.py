@@ -58,6 +58,7 @@ class Slot(NamedTuple):
     # A tied weight counts once in the total. Under two labels, it counts in full under each.
     factor: float = 1
     is_outsider: bool = False
+    holders: tuple[int, ...] = ()  # which modules of `multiply_by`
 
 
 UNLABELLED, OUTSIDER = Slot(), Slot(is_outsider=True)
@@ -76,15 +77,17 @@ class Slots:
 
     Attributes:
         groups: For each slot, the group whose scale it takes. One past the last stands for 1.
+        holders: For each slot, the modules whose factors it takes.
     """
 
     def __init__(self, by_piece: list[Slot], columns: Columns) -> None:
         distinct = list(dict.fromkeys(by_piece)) or [UNLABELLED]
         numbers = {slot: number for number, slot in enumerate(distinct)}
         self.of_piece = [numbers[slot] for slot in by_piece]
-        self._count = len(distinct)
-        self.length = self._count * (2 if columns.weights else 1)
+        self.count = len(distinct)
+        self.length = self.count * (2 if columns.weights else 1)
         self.groups = tuple(len(columns.groups) if s.group is None else s.group for s in distinct)
+        self.holders = [slot.holders for slot in distinct]
 
         self.terms: list[Term] = []
         for slot, number in numbers.items():
@@ -100,7 +103,7 @@ class Slots:
         self.targets = tuple(term.column for term in self.terms)
 
     def of_weight(self, slot: int) -> int:
-        return self._count + slot
+        return self.count + slot
 
     def _add_norms(self, slot: Slot, number: int, total: int) -> None:
         """The columns of the labels follow that of their total."""

@@ -34,11 +34,11 @@ def kept_aside(idle: list[Tensor], are_all: bool) -> str | None:
     return None
 
 
-def used_up(idle: list[Tensor], are_all: bool) -> str | None:
-    """A hook alone may be innocent, so that counts only if it has left no gradient at all."""
+def used_up(idle: list[Tensor], has_never_had_any: bool) -> str | None:
+    """A hook alone may be innocent, so that counts only if it has never left a gradient."""
     is_stepped = any(tensors.has_optimizer_in_backward(param) for param in idle if param.__dict__)
     hooked = filter(tensors.has_hook_after_accumulation, idle)
-    if is_stepped or (are_all and any(local_of(param).numel() for param in hooked)):
+    if is_stepped or (has_never_had_any and any(local_of(param).numel() for param in hooked)):
         return (
             "No gradient to clip in some parameters: a hook has used it up, as an optimizer in the "
             "backward does. A norm needs all gradients at once, so step after the backward."

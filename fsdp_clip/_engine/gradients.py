@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .._torch.classes import DTensor
 from .._torch.tensors import supports_foreach
 from .batches import Batches
 from .buffer import Columns
+from .factors import Factors
 from .labels import Labels
 from .plan import Plan, plan_for
 from .weights import measurable
@@ -38,6 +40,7 @@ class Gradients:
         tensors: For each piece, its part of the local gradient, or None.
         idle: The positions of the parameters without a gradient.
         device: Where the norm is computed.
+        products: With `factors`, what each slot is to be multiplied by, or all if it is 0-dim.
     """
 
     def __init__(
@@ -47,9 +50,10 @@ class Gradients:
         tensors: list[Tensor | None],
         idle: list[int],
         foreach: bool | None = None,
+        factors: Factors | None = None,
     ) -> None:
         self.model, self.plan, self.tensors, self.idle = model, plan, tensors, idle
-        self.foreach = foreach
+        self.foreach, self.factors = foreach, factors
         if idle and plan.has_partial:
             self._fill_in_missing_terms()
         self.batches = Batches(plan.sections, tensors, foreach)
@@ -69,6 +73,11 @@ class Gradients:
         self.device = self.devices[0] if len(devices) == 1 else self._choose_device()
         if foreach:
             _check_foreach(self.devices)
+
+    @functools.cached_property
+    def products(self) -> Tensor:
+        assert self.factors
+        return self.factors.by_slot(self.plan.slots.holders, self.device)
 
     def _choose_device(self) -> torch.device:
         accelerators = [device for device in self.devices if device != CPU]
@@ -110,19 +119,21 @@ def gradients_of(
     labels: Labels | None = None,
     by_parameter: bool = False,
     grads: list[Any] | None = None,
+    factors: Factors | None = None,
 ) -> Gradients:
     """This step's gradients, under a kept plan that fits them. See `Plan` and `fetch`."""
     shards, idle, moved = fetch(model, grads)
-    plan = plan_for(model, moved, scope, columns, labels, by_parameter)
-    return Gradients(model, plan, plan.cut(shards), idle, foreach)
+    multiplied = factors.modules if factors else ()
+    plan = plan_for(model, moved, scope, columns, labels, by_parameter, multiplied)
+    return Gradients(model, plan, plan.cut(shards), idle, foreach, factors)
 
 
 def named_gradients(
-    model: Model, scope: Scope, any_subset: bool = False, grads: list[Any] | None = None
+    model: Model, scope: Scope, checked: bool = True, grads: list[Any] | None = None
 ) -> Gradients:
     """The same under a plan that is not kept, with a named piece for each parameter."""
     shards, idle, moved = fetch(model, grads)
-    plan = Plan(model, describe(model, moved, any_subset), scope)
+    plan = Plan(model, describe(model, moved, checked), scope)
     return Gradients(model, plan, plan.cut(shards), idle)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._model.model import Model
 from .._model.pieces import Piece
+from .._model.selection import parameters_in
 from .._torch.modules import parameters_of
 
 Labeling = Literal["parameters", "layers"] | Callable[[str], str | None] | Mapping[str, Any]
@@ -34,12 +35,6 @@ def layer_of(name: str) -> str:
 
 
 _RULES: dict[str, Callable[[str], str]] = {"parameters": str, "layers": layer_of}
-
-
-def parameters_in(optimizers: Iterable[Any]) -> Iterator[Tensor]:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            yield from group["params"]
 
 
 class ByName:

@@ -23,7 +23,6 @@ from .._ranks.route import Route
 from . import partial
 from .buffer import Buffer, Columns
 from .gradients import Gradients
-from .plan import Plan
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}
 
@@ -128,7 +127,7 @@ def _reduced_powers(
             row.zero_()
     first_row = buffer.rows[0]
     if order > 0:
-        _add_powers(buffer, plan, _batches_to_measure(gradients, order), order)
+        _add_powers(buffer, gradients, order)
     else:
         check_order(route, order)
         _write_unsharded_norms(first_row, gradients, order)
@@ -164,11 +163,11 @@ def _batches_to_measure(gradients: Gradients, order: float) -> list[Batch]:
     return batches
 
 
-def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) -> None:
+def _add_powers(buffer: Buffer, gradients: Gradients, order: float) -> None:
     """Each batch adds its share to the sums of its row, and the sums go into their columns."""
-    maximum, home = order == math.inf, buffer.device
+    plan, maximum, home = gradients.plan, order == math.inf, buffer.device
     started = set()
-    for batch in batches:
+    for batch in _batches_to_measure(gradients, order):
         row, fraction = plan.route.shares[batch.layout]
         out = sums = buffer.sums[row]
         if row in started or batch.device != home:
@@ -185,6 +184,9 @@ def _add_powers(buffer: Buffer, plan: Plan, batches: list[Batch], order: float) 
     for row, sums in enumerate(buffer.sums):
         if row not in started:
             sums.zero_()
+        if gradients.factors:  # before the all-reduce, as stages and experts have their own
+            of_gradients = sums[: plan.slots.count] if sums.ndim else sums
+            of_gradients.mul_(gradients.products.abs().pow_(1 if maximum else order))
         if not plan.slots.only_total:
             terms = sums.take(buffer.sources)
             if not maximum:
@@ -227,10 +229,13 @@ def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> N
                     by_slot.setdefault(slot, []).append(tensor.to_dense())
     by_column: dict[int, list[Tensor]] = {}
     for term in plan.slots.terms:
-        by_column.setdefault(term.column, []).extend(by_slot.get(term.slot, ()))
+        own_order = math.inf if term.column in plan.columns.outsiders else order
+        for tensor in by_slot.get(term.slot, ()):
+            norm = move(plain_norm(tensor, own_order, devices.widest(tensor.device)), row.device)
+            if gradients.factors and term.slot < plan.slots.count:
+                norm = norm * gradients.products.expand(plan.slots.count)[term.slot]
+            by_column.setdefault(term.column, []).append(norm)
     row.zero_()
-    for column, own in by_column.items():
+    for column, norms in by_column.items():
         own_order = math.inf if column in plan.columns.outsiders else order
-        norms = [move(plain_norm(t, own_order, devices.widest(t.device)), row.device) for t in own]
-        if norms:
-            row[column] = vector_norm(torch.stack(norms), own_order)
+        row[column] = vector_norm(torch.stack(norms), own_order)

@@ -1,69 +1,73 @@
-"""Notice a call that has probably missed its gradients."""
+"""Refuse a call that would miss some gradients, and warn of one that has none to clip."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from .._base.warn import warn_once
-from .._kernels.memory import is_ordinary
-from .._model.wrappers.fully_shard import FullyShard, units_around
-from .._ranks.layout import REPLICA
+from .._model import search
+from .._model.model import Model
+from .._model.wrappers import FullyShard
 from .._torch import modes
 from .._torch.classes import DTensor
 from .._torch.dtensor import local_of, locals_of
 from . import elsewhere
 from .gradients import Gradients
 
-_CURE = (
-    "Clip between backward and zero_grad, and pass the module rather than a list of its "
-    "parameters: fully_shard swaps them for gradless copies in every forward."
-)
+_CURE = "Clip between backward and zero_grad."
 NO_GRADIENT = f"No gradient to clip: every `.grad` is None. {_CURE}"
-_COPIES = (
-    "Some trainable parameters have no gradient and are not sharded like the DTensors beside "
-    f"them, so the norm may be too small. {_CURE}"
+_STALE = (
+    "Some of these parameters are stale: fully_shard, to_empty and assigning loads replace a "
+    "model's parameters, and the new ones have the gradients. Pass the module, or take the list "
+    "and build the optimizer anew."
 )
 
 
-def warn_if_missed(gradients: Gradients, pipelined: bool) -> None:
-    selection = gradients.model.selection
+def check_gradients(gradients: Gradients, pipelined: bool) -> None:
+    """The last checks of a call. They may communicate, so it must make them exactly once."""
+    check_missing(gradients, pipelined)
+    gradients.model.confirm_reduced(pipelined)
+
+
+def check_missing(gradients: Gradients, pipelined: bool) -> None:
+    model = gradients.model
+    if len(gradients.idle) < len(model.parameters):
+        gradients.plan.has_seen_gradients = True
     if not gradients.plan.own_count:
-        if selection.was_used_up or (selection.is_generator and not pipelined):
-            warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
-        elif not pipelined:
-            warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
-    elif gradients.idle:
+        _warn_of_empty(model, pipelined)
+    if gradients.idle:
         with modes.no_overrides():
-            complaint = _look_at_missing(gradients, pipelined)
-        if complaint:
-            warn_once(complaint)
+            _refuse_wrong_tensors(gradients)
+            if cause := out_of_sight(gradients):
+                raise RuntimeError(cause)
+            has_none = found_nothing(gradients, pipelined)
+            if model.tensors and _are_stale(gradients, has_none):
+                raise RuntimeError(_STALE)
+        if has_none:
+            warn_once(NO_GRADIENT)
 
 
-def check_none_is_kept_aside(gradients: Gradients) -> None:
-    """For a call that guards a step, which would go ahead on gradients that it has not seen."""
-    idle = [gradients.model.parameters[position] for position in gradients.idle]
-    with modes.no_overrides():
-        if cause := elsewhere.kept_aside(idle, len(idle) == len(gradients.model.parameters)):
-            raise RuntimeError(cause)
+def _warn_of_empty(model: Model, pipelined: bool) -> None:
+    selection = model.selection
+    if selection.was_used_up:
+        warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
+    elif not (pipelined or model.owners.flattened):  # a stage, or a filter, may leave a rank none
+        warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
 
 
 def out_of_sight(gradients: Gradients) -> str | None:
-    """For `validate`: why this rank's norm leaves gradients out, if it does."""
-    idle = _idle_parameters(gradients)
-    are_all = len(idle) == gradients.model.own_count
-    if cause := elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, are_all):
-        return cause
-    if not gradients.model.selection.tensors:  # a module leads to the shards
-        return None
-    # A clip can only guess which of them are such copies. Here there is time to look.
-    ids = set(map(id, idle))
-    sources = FullyShard(units_around(ids)).sources()
-    if any(id(source.target) in ids and source.has_gradient() for source in sources):
-        return f"Some of these parameters are copies, and their gradients are left out. {_CURE}"
-    return None
+    """Why this rank's norm would leave out gradients that an optimizer uses, if it would."""
+    model = gradients.model
+    idle = [model.parameters[position] for position in gradients.idle]
+    are_all = len(_idle_parameters(gradients)) == model.own_count
+    # A hook that has once left the gradients in place is innocent.
+    has_never_had_any = are_all and not gradients.plan.has_seen_gradients
+    return elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, has_never_had_any)
 
 
-def _look_at_missing(gradients: Gradients, pipelined: bool) -> str | None:
+def _refuse_wrong_tensors(gradients: Gradients) -> None:
     idle = _idle_parameters(gradients)
     # Only `replicate` and DDP make the shard inside a DTensor parameter require a gradient.
     requiring = [p for p, shard in zip(idle, locals_of(idle), strict=True) if shard.requires_grad]
@@ -72,29 +76,18 @@ def _look_at_missing(gradients: Gradients, pipelined: bool) -> str | None:
             "replicate() has replaced these tensor-parallel parameters with shards that no module "
             "lists, and their gradients went there. Use DDP or fully_shard in its place."
         )
-    are_all = len(idle) == gradients.model.own_count
-    if cause := elsewhere.kept_aside(idle, are_all) or elsewhere.used_up(idle, are_all):
-        return cause
-    if len(gradients.idle) == len(gradients.model.parameters) and not any(map(_is_weight, idle)):
-        return (
-            "No gradient to clip: these tensors look like gradients themselves, and have no "
-            "`.grad`. Pass the module, or its parameters."
+    are_weights = (param.requires_grad or isinstance(param, nn.Parameter) for param in idle)
+    if idle and len(idle) == gradients.model.own_count and not any(are_weights):
+        raise TypeError(
+            "These tensors look like gradients themselves, and have no `.grad` to clip. Pass the "
+            "module, or its parameters."
         )
-    if found_nothing(gradients, pipelined):
-        return NO_GRADIENT
-    if any(param.requires_grad for param in idle) and _has_unsharded_copies(gradients):
-        return _COPIES
-    return None
 
 
 def _idle_parameters(gradients: Gradients) -> list[Tensor]:
     """Not those of the outsiders."""
     model = gradients.model
     return [model.parameters[at] for at in gradients.idle if at < model.own_count]
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, nn.Parameter)
 
 
 def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
@@ -113,27 +106,52 @@ def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
     )
 
 
-def _has_unsharded_copies(gradients: Gradients) -> bool:
-    """Whether gradless parameters look like those that fully_shard shows after a forward.
-
-    Such a copy is plain or, under tensor parallelism, on a part of its original's mesh.
-    """
-    if len(gradients.plan.layouts) == 1:
+def _are_stale(gradients: Gradients, has_none: bool) -> bool:
+    """Whether parameters that no module holds have heirs, of their shapes, with gradients."""
+    model = gradients.model
+    if not (has_none or model.owners.has_unowned):
         return False
-    plan, grads, params = gradients.plan, gradients.tensors, gradients.parameters
-    present, idle = [], []
-    for layout, indices, _ in plan.sections + plan.outsider_sections:
-        if layout.mesh and any(grads[index] is not None for index in indices):
-            present.append(layout)
-        if any(grads[index] is None and params[index].requires_grad for index in indices):
-            idle.append(layout)
-    meshes = {layout.mesh for layout in present}
-    return any(
-        layout.mesh < other.mesh and set(layout.axes) <= set(other.axes)
-        for layout in idle
-        if layout.mesh not in meshes and (layout.mesh or layout == REPLICA) and not layout.marked
-        for other in present
-    )
+    idle = [p for p in _idle_parameters(gradients) if isinstance(p, nn.Parameter)]
+    idle = [param for param in idle if param.requires_grad]
+    if has_none:  # nothing in the list may lead to its model any more
+        held = {id(place.param) for place in search.places_of(idle)}
+        orphans = [param for param in idle if id(param) not in held]
+        modules = search.all_modules() if orphans and not search.are_frozen(orphans) else []
+    else:
+        orphans, modules = idle, search.modules_in(model.owners.models)
+    current = {id(param): param for module in modules for param in search.held_by(module)}
+    shapes = {param.shape for param in orphans if id(param) not in current}
+    for key in map(id, model.parameters):
+        current.pop(key, None)
+    return any(param.grad is not None and param.shape in shapes for param in current.values())
+
+
+def check_filter(model: Model) -> None:
+    """Refuse a list that a filter by `.grad` would give while FSDP shows gradless copies.
+
+    It has all the gradients that its models show, and lacks those that they hide.
+    """
+    if not model.selection.may_be_filtered:
+        return
+    models, wrappers = model.owners.models, model.owners.other_wrappers
+    if not model.parameters:
+        models, wrappers = [], [*wrappers, FullyShard.of(search.sharded_units())]
+    hidden = [param for each in wrappers for param in each.replaced_parameters().values()]
+    if not (hidden := [*hidden, *model.replaced.values()]):
+        return
+    given = set(map(id, model.parameters))
+    lacking = _with_gradients(hidden)
+    shown = _with_gradients(param for each in models for param in each.parameters())
+    if lacking and given.isdisjoint(map(id, hidden)) and shown <= given:
+        raise RuntimeError(
+            "This list has all the gradients that the model shows, but since its last forward "
+            "FSDP hides others, which a filter by `.grad` leaves out. Pass the modules that you "
+            "mean, or their optimizer."
+        )
+
+
+def _with_gradients(params: Iterable[Tensor]) -> set[int]:
+    return {id(param) for param in params if param.is_leaf and param.grad is not None}
 
 
 def check_list_is_current(gradients: Gradients) -> None:
@@ -141,9 +159,10 @@ def check_list_is_current(gradients: Gradients) -> None:
 
     A rank that reduces with others may lack gradients for good reason, and they wait for it.
     """
-    idle = _idle_parameters(gradients)
-    scope = gradients.plan.route.scope
-    if any(_has_no_memory(param, scope.pipelined) for param in idle) or (
+    # A stage may keep a frozen placeholder for another stage's weight.
+    pipelined = gradients.plan.route.scope.pipelined
+    placeholders = [param for param in _idle_parameters(gradients) if local_of(param).is_meta]
+    if any(param.requires_grad or not pipelined for param in placeholders) or (
         gradients.plan.route.is_local and found_nothing(gradients, pipelined=False)
     ):
         raise RuntimeError(
@@ -151,11 +170,3 @@ def check_list_is_current(gradients: Gradients) -> None:
             "to_empty and assigning loads replace a model's parameters. Build it from the module, "
             "which it can follow, and clip between backward and zero_grad."
         )
-
-
-def _has_no_memory(param: Tensor, pipelined: bool) -> bool:
-    """Whether it was never materialised, or is an unsharded copy that fully_shard has freed."""
-    shard = local_of(param)
-    if shard.is_meta:  # a stage may keep a frozen placeholder for another stage's weight
-        return param.requires_grad or not pipelined
-    return bool(is_ordinary(shard) and shard.numel() and not shard.untyped_storage().nbytes())

@@ -5,22 +5,22 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._model import marks
-from .._model.describe import describe, module_layouts
+from .._model.describe import describe, layouts_around, module_layouts
 from .._model.hidden import check_hidden_weights
 from .._model.model import Model, placements_of
 from .._model.pieces import Piece
-from .._model.tree import MOST_PLANS
-from .._model.wrappers.fsdp1 import check_reduced
+from .._model.tree import MOST_PLANS, contents_of
 from .._ranks.layout import UNSCOPED, Layout, Scope
 from .._ranks.route import route_for
-from .._torch import fsdp1, groups
+from .._torch import groups
 from .buffer import OUTSIDER, UNLABELLED, Columns, Slot, Slots
+from .factors import holders_of
 from .labels import Labels
 
 
@@ -39,9 +39,11 @@ class Plan:
         scope: None if nothing is to be measured.
         columns: What the all-reduce carries, if that is more than the total norm.
         by_parameter: Keep a piece for each parameter, also inside FSDP1's flat parameters.
+        multiplied: The modules that have a factor of their own.
 
     Attributes:
         own_count: The first so many pieces are clipped. The rest are an optimizer's outsiders.
+        has_seen_gradients: A call under this plan has had some.
     """
 
     def __init__(
@@ -52,8 +54,10 @@ class Plan:
         columns: Columns | None = None,
         labels: Labels | None = None,
         by_parameter: bool = True,
+        multiplied: Sequence[nn.Module] = (),
     ) -> None:
-        self.layouts = _distinct_layouts(model, pieces)
+        self.layouts = _distinct_layouts(model, pieces, measures=scope is not None)
+        self.has_seen_gradients = False
         self.has_partial = any(layout.partial for layout in self.layouts)
         self.route = route_for(self.layouts if scope else [], scope or UNSCOPED)
 
@@ -62,6 +66,9 @@ class Plan:
         if labels:
             labels.check_ranks(self.layouts)
             slots = labels.slots_of(model, own, self.route.scope)
+        if multiplied:
+            pairs = zip(slots, holders_of(multiplied, model, own), strict=True)
+            slots = [slot._replace(holders=holders) for slot, holders in pairs]
         slots += [OUTSIDER] * (len(pieces) - len(own))
         if not by_parameter and any(piece.span for piece in pieces):
             pieces, slots = _join_members(pieces, slots)
@@ -86,8 +93,6 @@ class Plan:
         self._positions = [piece.position for piece in pieces]
         self._is_in_order = self._positions == list(range(len(model.parameters)))
 
-        self.absent_units = {p.fsdp1_unit for p in pieces if p.fsdp1_unit and p.came_without_unit}
-
     def cut(self, by_parameter: list[Any]) -> list[Tensor | None]:
         """From a local tensor, or None, for each of the model's parameters, one for each piece."""
         tensors = by_parameter
@@ -97,12 +102,6 @@ class Plan:
             if tensors[index] is not None:
                 tensors[index] = tensors[index].narrow(0, start, length)
         return tensors
-
-    def check_absent_units(self) -> None:
-        """Raise if FSDP1 units that were not given have not reduced their gradients."""
-        if self.absent_units:
-            units = [ref() for ref in self.absent_units]
-            check_reduced(units, fsdp1.flats_of(units))
 
     def _sections(self, indices: Iterable[int], of_weights: bool = False) -> list[Section]:
         sections: dict[Layout, Section] = {}
@@ -120,8 +119,7 @@ class Plan:
 class KeptPlan(NamedTuple):
     key: object
     plan: Plan
-    # The key names meshes, and FSDP1's parameters, by their ids. Those cannot come back for other
-    # objects while these meshes and units live.
+    # The key names meshes by their ids, which cannot come back for others while these live.
     anchors: list[weakref.ref[Any]]
 
     def fits(self, key: object) -> bool:
@@ -138,38 +136,39 @@ def plan_for(
     columns: Columns | None = None,
     labels: Labels | None = None,
     by_parameter: bool = False,
+    multiplied: Sequence[nn.Module] = (),
 ) -> Plan:
     """A kept plan that still fits, or else a new one. `moved` is as for `describe`."""
     key = (
         (scope, columns, by_parameter),
         (groups.epoch(), marks.version()),
-        model.signature(labelled=labels is not None),
+        model.signature(labelled=labels is not None or bool(multiplied)),
         (list(moved), placements_of(list(moved.values()))) if moved else None,
         labels.key() if labels else None,
+        list(map(contents_of, multiplied)),
     )
     kept: deque[KeptPlan] = model.trees[0].plans if model.trees else _kept_for_lists
     if labels:
         kept = labels.plans
     for each in tuple(kept):  # another thread may be adding one
         if each.fits(key):
-            each.plan.check_absent_units()
             return each.plan
 
     check_hidden_weights(model)
-    pieces = describe(model, moved, any_subset=scope is None)
-    plan = Plan(model, pieces, scope, columns, labels, by_parameter)
+    pieces = describe(model, moved, checked=scope is not None)
+    plan = Plan(model, pieces, scope, columns, labels, by_parameter, multiplied)
     meshes = {id(spec.mesh): spec.mesh for spec in (*model.specs, *moved.values()) if spec}
-    kept.appendleft(KeptPlan(key, plan, [*map(weakref.ref, meshes.values()), *plan.absent_units]))
+    kept.appendleft(KeptPlan(key, plan, list(map(weakref.ref, meshes.values()))))
     model.keep_trees()
-    plan.check_absent_units()
     return plan
 
 
-def _distinct_layouts(model: Model, pieces: list[Piece]) -> list[Layout]:
+def _distinct_layouts(model: Model, pieces: list[Piece], measures: bool) -> list[Layout]:
     """Those of the parameters count too, so that the route does not depend on the gradients."""
     by_id = {id(piece.layout): piece.layout for piece in pieces}  # far fewer to hash
     by_id |= {id(piece.gradient_layout): piece.gradient_layout for piece in pieces}
-    return list(dict.fromkeys([*module_layouts(model), *by_id.values()]))
+    named = *layouts_around(model, measures), *module_layouts(model)
+    return list(dict.fromkeys([*named, *by_id.values()]))
 
 
 def _join_members(pieces: list[Piece], slots: list[Slot]) -> tuple[list[Piece], list[Slot]]:

@@ -16,6 +16,7 @@ from .._kernels.batch import Batch, Form
 from .._torch.tensors import foreach_clamp_, foreach_unscale_
 from . import partial
 from .batches import Batches
+from .buffer import Slots
 from .gradients import Gradients
 from .sharing import separated
 
@@ -24,6 +25,8 @@ EPSILON = 1e-6
 
 def clip_(gradients: Gradients, max_norm: float | Tensor, norm: float | Tensor) -> None:
     if only_measures(max_norm):
+        if gradients.factors:
+            scale_(gradients.batches, gradients.products)
         return
     if isinstance(norm, Tensor):
         scale = coefficient(max_norm, norm.to(devices.widest(norm.device)))
@@ -31,7 +34,7 @@ def clip_(gradients: Gradients, max_norm: float | Tensor, norm: float | Tensor) 
         ratio = min(float(max_norm) / (norm + EPSILON), 1)  # `min` keeps a NaN that comes first
         dtype = torch.float64 if gradients.is_double else torch.float32
         scale = torch.scalar_tensor(ratio, dtype=dtype, device=devices.CPU)
-    scale_(gradients.batches, scale)
+    scale_(gradients.batches, scale * gradients.products if gradients.factors else scale)
 
 
 def coefficient(max_norm: float | Tensor, norm: Tensor) -> Tensor:
@@ -54,10 +57,17 @@ def scale_(batches: Batches, scales: Tensor) -> None:
 
 
 def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
-    """Multiply each group by its own scale, and leave alone what is in none."""
-    groups, device = gradients.plan.slots.groups, scales.device
-    index = devices.kept((scale_groups_, groups), device, lambda: devices.upload(groups, device))
-    scale_(gradients.batches, torch.nn.functional.pad(scales, (0, 1), value=1).take(index))
+    """Multiply each group by its own scale, or all by a 0-dim one, and by their factors.
+
+    A factor that is not finite has made the step a skipped one, and would only spoil its gradients.
+    """
+    if scales.ndim:
+        groups, device = gradients.plan.slots.groups, scales.device
+        index = devices.kept((Slots, groups), device, lambda: devices.upload(groups, device))
+        scales = torch.nn.functional.pad(scales, (0, 1), value=1).take(index)
+    if gradients.factors:
+        scales = scales * gradients.products.nan_to_num(1, 1, 1)
+    scale_(gradients.batches, scales)
 
 
 def unscale_(batches: Batches, loss_scale: Tensor) -> None:

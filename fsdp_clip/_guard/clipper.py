@@ -24,14 +24,15 @@ from .._diagnose.explain import Explanation, LastClip, explain
 from .._diagnose.incidents import Incident
 from .._engine import reach
 from .._engine.buffer import Columns
+from .._engine.factors import Factors, MultiplyBy
 from .._engine.gradients import Gradients, gradients_of, named_gradients
-from .._engine.labelers import ByName, Labeling, labeler_for, parameters_in
+from .._engine.labelers import ByName, Labeling, labeler_for
 from .._engine.labels import Labels
 from .._engine.measure import Norms, check_order, measure
-from .._engine.missed import check_list_is_current, check_none_is_kept_aside, warn_if_missed
-from .._engine.scale import scale_, scale_groups_
+from .._engine.missed import check_gradients, check_list_is_current
+from .._engine.scale import scale_groups_
 from .._model.model import Model
-from .._model.selection import Parameters, Selection
+from .._model.selection import Parameters, Selection, parameters_in
 from .._ranks import exchange
 from .._ranks.axis import Group, this_rank, world_size
 from .._ranks.cover import Chain
@@ -70,9 +71,9 @@ class GradClipper:
     Every rank passes the same options. With `track` or `clip_by`, the constructor communicates.
 
     Args:
-        parameters: As for `clip_grad_norm_`. Modules are followed as they change; a list is not.
+        parameters: As for `clip_grad_norm_`. Modules and optimizers are followed as they change.
         max_norm: A number, a 0-dim tensor, a `Rule`, or a mapping from the labels of `clip_by`
-            to numbers or tensors.
+            to numbers or tensors. `None` does not clip.
         norm_type, pp_mesh, process_group: As for `clip_grad_norm_`.
         track: Which norms to report beside the total: "parameters", "layers", a function from a
             parameter's name to a label or None, or a mapping from labels to modules, parameters
@@ -228,17 +229,24 @@ class GradClipper:
         super().__setattr__(name, value)
 
     @entry_point
-    def clip_(self, *, skip: bool | Tensor | None = None, context: Context = None) -> ClipResult:
+    def clip_(
+        self,
+        *,
+        skip: bool | Tensor | None = None,
+        context: Context = None,
+        multiply_by: MultiplyBy = None,
+    ) -> ClipResult:
         """Clip the gradients. If the result says `skipped`, skipping the step is up to the caller.
 
-        A non-finite norm leaves the gradients as they are.
+        A non-finite norm leaves the gradients unclipped.
 
         Args:
             skip: True on any rank skips on all. Every rank passes it, or none does.
             context: This rank's facts about the step, such as its sample ids. They are read only
                 if there is an incident, and go into that.
+            multiply_by: As for `clip_grad_norm_`. The norms and the rules see the product.
         """
-        return self._apply(self._judge(None, None, skip), context)
+        return self._apply(self._judge(None, None, skip, multiply_by), context)
 
     @never_compiled
     def step(
@@ -249,6 +257,7 @@ class GradClipper:
         skip: bool | Tensor | None = None,
         context: Context = None,
         closure: Closure | None = None,
+        multiply_by: MultiplyBy = None,
     ) -> ClipResult:
         """Unscale, clip, step every optimizer or none, and update the scaler.
 
@@ -259,8 +268,8 @@ class GradClipper:
                 called once more, and must use the same data. That costs one host sync a step.
         """
         if closure is not None:
-            return self._rerun.step(self, closure, optimizers, scaler, skip, context)
-        return self._step(optimizers, scaler, skip, context)
+            return self._rerun.step(self, closure, optimizers, scaler, skip, context, multiply_by)
+        return self._step(optimizers, scaler, skip, context, multiply_by)
 
     @entry_point
     def _step(
@@ -269,10 +278,11 @@ class GradClipper:
         scaler: GradScaler | None,
         skip: bool | Tensor | None,
         context: Context,
+        multiply_by: MultiplyBy,
     ) -> ClipResult:
         optimizers = stepping.steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
-        attempt = self._judge(optimizers, scaler, skip)
+        attempt = self._judge(optimizers, scaler, skip, multiply_by)
         result = self._apply(attempt, context)
         self._step_unless_skipped(optimizers, scaler, attempt)
         return result
@@ -285,6 +295,7 @@ class GradClipper:
         *,
         skip: bool | Tensor | None = None,
         context: Context = None,
+        multiply_by: MultiplyBy = None,
     ) -> ClipResult:
         """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
 
@@ -293,7 +304,7 @@ class GradClipper:
         optimizers = stepping.as_list(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
         scaling.check_caller_can_step(optimizers)
-        attempt = self._judge(optimizers, scaler, skip, sync=True)
+        attempt = self._judge(optimizers, scaler, skip, multiply_by, sync=True)
         result = self._apply(attempt, context)
         if attempt.streak:
             for param in attempt.gradients.parameters:
@@ -312,7 +323,7 @@ class GradClipper:
         scope = Scope.of(*self._process_groups)
         model = Model(self._selection, pipelined=scope.pipelined)
         gradients = self._gradients_of(model, scope, steps=False, has_skip=False)
-        warn_if_missed(gradients, scope.pipelined)
+        check_gradients(gradients, scope.pipelined)
         last = None
         if self._last and self._last.stamp == stamp_of(gradients):
             result, own_norm = self._last.result, self._last.own_norms[0].item()
@@ -330,7 +341,14 @@ class GradClipper:
         """Resume from `state`. If it does not fit, this raises and changes nothing."""
         self._state.load(state)
 
-    def _gradients_of(self, model: Model, scope: Scope, steps: bool, has_skip: bool) -> Gradients:
+    def _gradients_of(
+        self,
+        model: Model,
+        scope: Scope,
+        steps: bool,
+        has_skip: bool,
+        factors: Factors | None = None,
+    ) -> Gradients:
         columns = Columns.of(
             pipelined=scope.pipelined,
             tracked=len(self._tracked),
@@ -342,27 +360,35 @@ class GradClipper:
             ranks=peers.WIDTH * world_size() if self._reporter.watch else 0,
         )
         return gradients_of(
-            model, scope, columns=columns, labels=self._labels, by_parameter=self._order <= 0
+            model,
+            scope,
+            columns=columns,
+            labels=self._labels,
+            by_parameter=self._order <= 0,
+            factors=factors,
         )
 
     def _gradients(
-        self, optimizers: Sequence[Optimizer] | None, skip: object, scaled: bool
+        self,
+        optimizers: Sequence[Optimizer] | None,
+        skip: object,
+        multiply_by: MultiplyBy,
+        scaled: bool,
     ) -> Gradients:
         """This step's gradients. Whatever is wrong with the call raises here."""
         held, scope = list(parameters_in(optimizers or ())), Scope.of(*self._process_groups)
         model = Model(self._selection, held, pipelined=scope.pipelined)
-        gradients = self._gradients_of(model, scope, optimizers is not None, skip is not None)
-        if optimizers is not None and gradients.idle:
-            check_none_is_kept_aside(gradients)
-        stepping.check_outsiders(model, held, scaled)
+        factors, steps = Factors.of(multiply_by, model), optimizers is not None
+        gradients = self._gradients_of(model, scope, steps, skip is not None, factors)
+        stepping.check_outsiders(model, held, scaled, multiplied=factors is not None)
         check_order(gradients.plan.route, self._order)
-        if self._selection.tensors and gradients.idle:
+        if model.tensors and gradients.idle:
             check_list_is_current(gradients)
-        warn_if_missed(gradients, scope.pipelined)
         if skip is not None:
             reach.check_skip_can_reach(gradients)
         if self._reporter.watch:
             watch.check_ranks_are_known(gradients)
+        check_gradients(gradients, scope.pipelined)
         return gradients
 
     def _judge(
@@ -370,10 +396,11 @@ class GradClipper:
         optimizers: Sequence[Optimizer] | None,
         scaler: GradScaler | None,
         skip: bool | Tensor | None,
+        multiply_by: MultiplyBy,
         sync: bool = False,
     ) -> Attempt:
         """Unscale, measure and decide. It syncs with the host if told to, or if it has to."""
-        gradients = self._gradients(optimizers, skip, scaled=scaler is not None)
+        gradients = self._gradients(optimizers, skip, multiply_by, scaled=scaler is not None)
         scaled = scaling.ScaledStep(scaler, optimizers or (), gradients) if scaler else None
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
         device, reporter = gradients.device, self._reporter
@@ -421,10 +448,8 @@ class GradClipper:
         with scaled.updating_on_error() if scaled else contextlib.nullcontext():
             result = self._reporter.after_step(attempt, context, known)
             self._check_patience(attempt.streak or 0, result)
-        if self._groups:
+        if gradients.factors or not only_measures(attempt.limit):
             scale_groups_(gradients, outcome.scales)
-        elif not only_measures(attempt.limit):
-            scale_(gradients.batches, outcome.scales)
         self._last = _LastStep(result, stamp_of(gradients), attempt.norms.own)
         return result
 

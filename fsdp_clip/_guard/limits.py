@@ -13,7 +13,7 @@ from .._base import devices
 from .._base.arguments import non_negative, norm_limit
 from .._rules.rule import Rule, RuleState
 
-MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor]
+MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor | None] | None
 SkipAbove = float | Rule | None
 Limit = float | Tensor | Rule | list[float | Tensor]  # a list has an entry for each group
 

@@ -56,18 +56,19 @@ def _needs_arguments(kind: Any) -> bool:
     return False
 
 
-def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool) -> None:
+def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool, multiplied: bool) -> None:
     """Complain if the optimizers, which hold `held`, would update more than the clipper sees."""
     outsiders = model.parameters[model.own_count :]
     if not (unseen := sum(param.requires_grad for param in outsiders)):
         return
     cause = f"The optimizers hold {unseen} trainable parameters that this GradClipper does not"
     cure = "Build it from the modules that hold them all."
-    selection = model.selection
-    if selection.tensors and not selection.roots and len(outsiders) == len(set(map(id, held))):
+    if model.tensors and not model.selection.roots and len(outsiders) == len(set(map(id, held))):
         raise RuntimeError(f"{cause}, and none that it does: its list is stale. {cure}")
     if scaled:
         raise ValueError(f"{cause}, so an overflow in them would reach the weights. {cure}")
+    if multiplied:
+        raise ValueError(f"{cause}, so multiply_by would leave their gradients out. {cure}")
     warn_once(
         f"{cause}. They are stepped, but neither clipped nor checked against skip_above. A "
         f"non-finite gradient in them skips the step. {cure}"

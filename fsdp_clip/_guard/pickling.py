@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 def taken_apart(clipper: GradClipper, own_attributes: frozenset[str]) -> dict[str, Any]:
     selection, reporter = clipper._selection, clipper._reporter
     return {
-        "parameters": [*selection.roots, *selection.tensors],
+        "parameters": [*selection.roots, *selection.bare_tensors],
+        "optimizers": selection.optimizers,
         "norm_type": clipper._order,
         "groups": clipper._process_groups,
         "max_consecutive_skips": clipper._patience,
@@ -35,8 +36,10 @@ def taken_apart(clipper: GradClipper, own_attributes: frozenset[str]) -> dict[st
 def put_together(clipper: GradClipper, state: dict[str, Any]) -> None:
     """This must not look at the model, which may itself be half unpickled."""
     order, watch_ranks = state["norm_type"], state.get("watch_ranks", False)
+    selection = Selection(state["parameters"])
+    selection.optimizers = state.get("optimizers", [])
     clipper._configure(
-        Selection(state["parameters"]),
+        selection,
         order,
         state["groups"],
         Reporter(order, state.get("on_skip"), state.get("incident_log"), watch_ranks),

@@ -23,9 +23,10 @@ from .._diagnose.replay.randomness import RandomStates
 from .._diagnose.replay.saved_buffers import SavedBuffers
 from .._diagnose.replay.trail import Trail
 from .._engine import reach
-from .._engine.labelers import parameters_in
+from .._engine.factors import Factors, MultiplyBy
 from .._engine.plan import plan_for
 from .._model.model import Model
+from .._model.selection import parameters_in
 from .._ranks import exchange
 from .._ranks.axis import world_size
 from .._ranks.layout import Scope
@@ -57,6 +58,7 @@ class _Step(NamedTuple):
     scaler: GradScaler | None
     skip: bool | Tensor
     context: Context
+    multiply_by: MultiplyBy
     roots: list[nn.Module]
     random_states: RandomStates
 
@@ -77,6 +79,7 @@ class Rerun:
         scaler: GradScaler | None,
         skip: bool | Tensor | None,
         context: Context,
+        multiply_by: MultiplyBy,
     ) -> ClipResult:
         """The closure runs here, in the caller's modes. All else runs in ours."""
         if not callable(closure):
@@ -84,7 +87,7 @@ class Rerun:
                 "closure must be a function that runs the step's forwards and backwards, not "
                 f"{type(closure).__name__}. Pass it without calling it."
             )
-        step = self._before_closure(clipper, optimizers, scaler, skip, context)
+        step = self._before_closure(clipper, optimizers, scaler, skip, context, multiply_by)
         try:
             loss = self._run(closure)
             outcome = self._after_first_run(step)
@@ -114,6 +117,7 @@ class Rerun:
         scaler: GradScaler | None,
         skip: bool | Tensor | None,
         context: Context,
+        multiply_by: MultiplyBy,
     ) -> _Step:
         """Whatever is wrong with the call raises here, while the gradients are as they were."""
         optimizers = stepping.steppable(optimizers)
@@ -127,7 +131,8 @@ class Rerun:
         if not self._has_all_names:
             _require_names(model)
             self._has_all_names = True
-        stepping.check_outsiders(model, held, scaled=scaler is not None)
+        factors = Factors.of(multiply_by, model)
+        stepping.check_outsiders(model, held, scaler is not None, multiplied=factors is not None)
         route = plan_for(model, {}, Scope.of(*clipper._process_groups)).route
         with modes.no_overrides():
             model_devices = {param.device for param in model.parameters}
@@ -141,12 +146,12 @@ class Rerun:
         self._check_all_would_rerun(model, route, home)
 
         _clear_gradients(model)
-        roots = selection.roots or ([] if selection.source is None else [selection.source])
         self._buffers.save(_modules_of(model))
         clipper._reporter.keeps_norms = True
         # With `skip`, the replicas take one decision.
         skip = False if skip is None else skip
-        return _Step(clipper, optimizers, scaler, skip, context, roots, RandomStates(model_devices))
+        roots, states = selection.roots, RandomStates(model_devices)
+        return _Step(clipper, optimizers, scaler, skip, context, multiply_by, roots, states)
 
     def _check_all_would_rerun(self, model: Model, route: Route, home: torch.device) -> None:
         """A rank that ran the closure once would hang those that run it twice."""
@@ -175,7 +180,7 @@ class Rerun:
         clipper = step.clipper
         self._buffers.check_new_ones()
         state_before = [tensor.clone() for tensor in clipper._state.tensors()]
-        attempt = clipper._judge(step.optimizers, step.scaler, step.skip, sync=True)
+        attempt = _judge(step)
         if not attempt.streak:
             return _finish(step, attempt, None)
         if not _is_worth_a_second_run(attempt):
@@ -194,7 +199,7 @@ class Rerun:
     @entry_point
     def _after_second_run(self, step: _Step, fault: Incident, trail: Trail) -> ClipResult:
         clipper = step.clipper
-        attempt = clipper._judge(step.optimizers, step.scaler, step.skip, sync=True)
+        attempt = _judge(step)
         if attempt.streak:
             self._buffers.restore()
             explanation = _traced(clipper._reporter.explain(attempt), attempt, trail)
@@ -220,6 +225,10 @@ def _require_names(model: Model) -> None:
     compiler.require_names()
 
 
+def _judge(step: _Step) -> Attempt:
+    return step.clipper._judge(step.optimizers, step.scaler, step.skip, step.multiply_by, sync=True)
+
+
 def _clear_gradients(model: Model) -> None:
     with modes.no_overrides():
         for param in model.parameters:
@@ -230,10 +239,7 @@ def _clear_gradients(model: Model) -> None:
 
 def _modules_of(model: Model) -> list[nn.Module]:
     """With repeats, if roots share some."""
-    selection = model.selection
-    if selection.source is not None:
-        return list(selection.source.modules())
-    trees = zip(model.trees, selection.roots, strict=True)
+    trees = zip(model.trees, model.selection.roots, strict=True)
     return [module for tree, root in trees for module in tree.modules(root)]
 
 

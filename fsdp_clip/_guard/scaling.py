@@ -12,8 +12,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._engine.gradients import Gradients
-from .._engine.labelers import parameters_in
 from .._engine.scale import unscale_
+from .._model.selection import parameters_in
 from .._torch import scaler as internals
 from .._torch.optimizer_wrappers import layers_of, own_scaler
 from .ledger import Ledger

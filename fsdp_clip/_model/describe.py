@@ -5,37 +5,35 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._ranks.layout import REPLICA, Layout
 from .._torch import fsdp1
 from .._torch.modules import parameters_of
 from . import marks
 from .model import Model
-from .pieces import Home, Piece
+from .pieces import Piece
 from .placements import Layouts
 from .plain_shards import check_plain_shards
-from .search import units_holding
 from .selection import Selection
 
 
 def describe(
-    model: Model, moved: Mapping[int, Any] | None = None, any_subset: bool = False
+    model: Model, moved: Mapping[int, Any] | None = None, checked: bool = True
 ) -> list[Piece]:
     """The pieces in the model's order, and those of outsiders last.
 
     Args:
         moved: By position, the specs of gradients that are placed unlike their parameters.
-        any_subset: Accept shards whose group is not sure, as some of FSDP1's parameters are
-            without their unit and without a mark.
+        checked: Raise for shards whose group is not known.
     """
-    pieces, layouts = unmarked_pieces(model, any_subset), Layouts()
+    pieces, layouts = unmarked_pieces(model), Layouts()
     marked: dict[tuple[Layout, marks.Marks, bool], Layout] = {}
 
     def with_marks(base: Layout, piece: Piece) -> Layout:
         if not piece.marks:
             return base
-        key = base, piece.marks, piece.fsdp1_unit is not None
+        key = base, piece.marks, piece.is_flattened
         if key not in marked:
             marked[key] = marks.apply(*key)
         return marked[key]
@@ -48,7 +46,8 @@ def describe(
             # Without a spec, it is the whole gradient, as `full_tensor()` gives it.
             placed = layouts.of(spec) if spec else base.gathered()
             piece.gradient_layout = with_marks(placed, piece)
-    if not any_subset:
+    if checked and not model.as_values:
+        _check_units_were_found(model, pieces)
         check_plain_shards(model, pieces)
     return pieces
 
@@ -58,24 +57,46 @@ def module_layouts(model: Model) -> list[Layout]:
 
     A rank whose marked module holds no expert must still join those whose modules do.
     """
-    distinct = dict.fromkeys(home.marks for home in model.homes.values())
+    distinct = dict.fromkeys(marks.in_force(home.marks) for home in model.homes.values())
     wrapped = [layout for wrapper in model.wrappers for layout in wrapper.layouts()]
     return [*wrapped, *(marks.apply(REPLICA, own) for own in distinct if own)]
 
 
-def unmarked_pieces(model: Model, any_subset: bool) -> list[Piece]:
+def layouts_around(model: Model, measures: bool) -> list[Layout]:
+    """For a list, all the layouts of its models that have marks or FSDP1.
+
+    Only some ranks hold an idle expert, or a part of a parameter of FSDP1. So a filter by `.grad`
+    leaves the ranks with unlike lists, and yet they must make the same all-reduces.
+    """
+    if model.selection.roots and not model.tensors:
+        return []
+    by_owner = []
+    for owner in dict.fromkeys([*model.owners.marked, *model.owners.flattened]):
+        whole = Model(Selection(owner), checked=False, finds_owners=False)
+        pieces = describe(whole, checked=False)
+        by_owner.append(dict.fromkeys([*module_layouts(whole), *(p.layout for p in pieces)]))
+    if measures and not model.parameters and len(set(map(frozenset, by_owner))) > 1:
+        raise ValueError(
+            "This rank's list of parameters is empty, and other ranks may be passing theirs for "
+            "any of several FSDP1 models. Pass the module, or do not filter the list by `.grad`."
+        )
+    return [layout for layouts in by_owner for layout in layouts]
+
+
+def unmarked_pieces(model: Model) -> list[Piece]:
     """Pieces whose marks are not yet part of their layouts.
 
     Wrappers are read first, and claim their parameters. The rest go by their own types.
     """
-    homes, layouts = model.homes, Layouts()
+    homes, layouts = model.all_homes, Layouts()
     unclaimed = {id(param): position for position, param in enumerate(model.parameters)}
     pieces = []
     for wrapper in model.wrappers:
         pieces += wrapper.claim(unclaimed, homes, layouts)
-    addresses = _addresses(model, homes)
-    if not model.as_values:
-        pieces += _claim_for_absent_units(model, unclaimed, addresses, any_subset)
+    addresses = _addresses(model)
+    for piece in pieces:
+        if piece.span is None and (key := id(model.parameters[piece.position])) in addresses:
+            piece.name = addresses[key][0] or piece.name
 
     for position, param in enumerate(model.parameters):
         if id(param) in unclaimed:
@@ -89,7 +110,7 @@ def unmarked_pieces(model: Model, any_subset: bool) -> list[Piece]:
     for piece in pieces:
         piece.is_packed = piece.owner in packing and piece.name.rpartition(".")[2] == "weight"
 
-    order = {id(module): index for index, module in enumerate(homes)}
+    order = {id(module): index for index, module in enumerate(model.homes)}
     pieces.sort(key=lambda p: (p.position >= model.own_count, order.get(p.owner, len(order))))
     return pieces
 
@@ -98,63 +119,33 @@ def unmarked_pieces(model: Model, any_subset: bool) -> list[Piece]:
 _Addresses = dict[int, tuple[str, int, marks.Marks]]
 
 
-def _addresses(model: Model, homes: dict[nn.Module, Home]) -> _Addresses:
+def _addresses(model: Model) -> _Addresses:
+    """A parameter is named as the caller has given it: in a module, or by its place in a list."""
     found: _Addresses = {}
 
     def enter(shown: Tensor | None, name: str, owner: int, inherited: marks.Marks) -> None:
         key = id(model.replaced.get(id(shown), shown))
-        name, owner, earlier = found.get(key, (name, owner, ()))
-        found[key] = name, owner, marks.union(earlier, inherited) if inherited else earlier
+        first_name, owner, earlier = found.get(key, (name, owner, ()))
+        all_marks = marks.union(earlier, inherited) if inherited else earlier
+        found[key] = first_name or name, owner, all_marks
 
-    for module, home in homes.items():
+    for module, home in model.all_homes.items():
+        by_name, is_given = marks.marks_by_name(module), module in model.homes
         for name, shown in parameters_of(module).items():
-            enter(shown, home.prefix + name, id(module), home.marks)
-    for index, tensor in enumerate(model.selection.tensors):
+            inherited = marks.union(home.marks, by_name[name]) if name in by_name else home.marks
+            enter(shown, home.prefix + name if is_given else "", id(module), inherited)
+    for index, tensor in enumerate(model.tensors):
         enter(tensor, f"parameters[{index}]", 0, ())
     for index, tensor in enumerate(model.parameters[model.own_count :]):
         enter(tensor, f"parameters[{index}] outside the clipper", 0, ())
     return found
 
 
-def _claim_for_absent_units(
-    model: Model, unclaimed: dict[int, int], addresses: _Addresses, any_subset: bool
-) -> list[Piece]:
-    """Read the parameters of FSDP1 that came without their unit, by finding that unit.
-
-    All ranks must pass the same ones, or some would wait for the others. That is certain for
-    the whole list of a root, and for an optimizer's. For a subset, a mark is the caller's word.
-    """
-    params = model.parameters
-    wanted = {key: at for key, at in unclaimed.items() if hasattr(params[at], fsdp1.FLATTENED)}
-    if not wanted:
-        return []
-    given = set(map(id, model.selection.tensors))
-    doubtful = {
-        key
-        for key, position in wanted.items()
-        if position < model.own_count and marks.COMPLETE not in marks.marks_of(params[position])
-    }
-    pieces = []
-    for unit in units_holding(set(wanted), model.selection.source):
-        held = list(unit.parameters())
-        trainable = [param for param in held if param.requires_grad]
-        needed = trainable if trainable and model.selection.may_omit_frozen else held
-        if fsdp1.may_be_root(unit) and given >= set(map(id, needed)):
-            doubtful -= given
-        whole = Model(Selection(unit), checked=False)
-        for piece in unmarked_pieces(whole, any_subset=True):
-            key = id(whole.parameters[piece.position])
-            if key in wanted:
-                unclaimed.pop(key, None)
-                piece.position, piece.came_without_unit = wanted[key], True
-                if piece.span is None and key in addresses:  # an original, which the caller named
-                    piece.name, _, _ = addresses[key]
-                pieces.append(piece)
-    if doubtful and not any_subset:
-        raise ValueError(
-            "These parameters are FSDP1 shards, but not all of their model's, so the ranks may "
-            "not be passing the same ones. Pass the FullyShardedDataParallel module itself. To "
-            "clip a subset, first mark it with the group that it is sharded over, as in "
-            "mark_sharded(subset, model.process_group)."
-        )
-    return pieces
+def _check_units_were_found(model: Model, pieces: list[Piece]) -> None:
+    for piece in pieces:
+        is_tagged = hasattr(model.parameters[piece.position], fsdp1.FLATTENED)
+        if is_tagged and not (piece.is_flattened or marks.COMPLETE in piece.marks):
+            raise ValueError(
+                "These parameters are FSDP1 shards, but no FullyShardedDataParallel module of "
+                "this process holds them. Pass the module, or its parameters as they are now."
+            )

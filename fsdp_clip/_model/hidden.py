@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 
 from .._torch import ddp, fsdp1
-from .._torch.absent import needed_by
 from .._torch.classes import DTensor, FullyShardedDataParallel
 from .model import Model
+from .wrappers import DDP
 
 
 def check_hidden_weights(model: Model) -> None:
@@ -24,21 +24,26 @@ def check_hidden_weights(model: Model) -> None:
             raise ValueError(
                 f"The weights of this {type(module).__name__} lie in the flat parameter of an "
                 "FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. "
-                "To clip a subset, wrap it as a unit of its own, or set use_orig_params=True "
-                "and call mark_sharded(subset, model.process_group)."
+                "To clip a subset, wrap it as a unit of its own, or set use_orig_params=True."
             )
-    source, seen = model.selection.source, set(map(id, model.parameters))
-    if not model.as_values:
-        with needed_by("a list of FSDP1's parameters", "pass the module"):
-            fsdp1.require_tags([] if source is None else source.modules(), model.selection.tensors)
-    for _, weight in _loose_tensors(modules if source is None else source.modules()):
-        shard = ddp.shard_behind(weight) if isinstance(weight, DTensor) else None
-        if shard is not None and id(shard) not in seen:
-            raise ValueError(
-                "Over tensor parallelism, DDP drops the sharded parameters from its modules in the "
-                "first forward. Pass a list(model.parameters()) that was taken before then. In "
-                "place of replicate(), which has no such list, use DDP or fully_shard."
-            )
+    seen = set(map(id, model.parameters))
+    lacks_shards = not seen.issuperset(_shards_dropped_by_ddp(modules))
+    for unit in (u for each in model.owners.wrappers if isinstance(each, DDP) for u in each.units):
+        # Any other list stands for itself. This one is what the module would give.
+        shards, shown = _shards_dropped_by_ddp(unit.modules()), unit.parameters()
+        is_whole = all(id(param) in seen or not param.requires_grad for param in shown)
+        lacks_shards |= bool(shards) and is_whole and seen.isdisjoint(shards)
+    if lacks_shards:
+        raise ValueError(
+            "Over tensor parallelism, DDP drops the sharded parameters from its modules in the "
+            "first forward. Pass a list(model.parameters()) that was taken before then. In "
+            "place of replicate(), which has no such list, use DDP or fully_shard."
+        )
+
+
+def _shards_dropped_by_ddp(modules: Iterable[nn.Module]) -> set[int]:
+    weights = (weight for _, weight in _loose_tensors(modules) if isinstance(weight, DTensor))
+    return {id(shard) for shard in map(ddp.shard_behind, weights) if shard is not None}
 
 
 def _loose_tensors(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, Tensor]]:

@@ -2,6 +2,10 @@
 
 A stored mark is a string such as "sharded:0,1", because a group would break `torch.save`. In
 the process that made it, it also knows its group: two groups may have the same ranks.
+
+torch drops a parameter's attributes in `.to()`, `to_empty` and assigning loads. So a mark lasts on
+the module: as its own, which reaches all inside it, or under a parameter's name. The parameter has
+a copy, for the case that it leaves its module.
 """
 
 from __future__ import annotations
@@ -15,8 +19,10 @@ from .._ranks.layout import Layout
 Marks = tuple[str, ...]
 
 ATTRIBUTE = "_fsdp_clip_marks"
+BY_NAME = "_fsdp_clip_marks_by_name"
 SHARDED, TIED = "sharded", "tied"
-# On a parameter inside FSDP1: it was marked as such, so it may be passed without its unit.
+EXCLUDED = "excluded"  # it cancels a "sharded" for the same ranks that comes from further out
+# In stored parameters of FSDP1: their other marks tell all that their unit knew.
 COMPLETE = "complete"
 
 _latest: dict[str, Axis] = {}  # for marks that were unpickled in the process that made them
@@ -33,11 +39,14 @@ def version() -> object:
     return _version
 
 
-def write(updates: Iterable[tuple[object, Marks]]) -> None:
-    """Give each module or parameter its marks, and outdate every plan."""
+def write(updates: Iterable[tuple[object, str | None, Marks]]) -> None:
+    """Give marks to modules and parameters, or to a name in a module, and outdate every plan."""
     global _version
-    for owner, marks in updates:
-        vars(owner)[ATTRIBUTE] = marks
+    for owner, name, marks in updates:
+        if name is None:
+            vars(owner)[ATTRIBUTE] = marks
+        else:
+            vars(owner)[BY_NAME] = {**marks_by_name(owner), name: marks}
     _version = _Version()
 
 
@@ -69,9 +78,22 @@ def marks_of(owner: object) -> Marks:
     return vars(owner).get(ATTRIBUTE, ())
 
 
+def marks_by_name(module: object) -> dict[str, Marks]:
+    return vars(module).get(BY_NAME, {})
+
+
+def has_marks(module: object) -> bool:
+    return bool(marks_of(module) or marks_by_name(module))
+
+
 def union(*many: Iterable[str]) -> Marks:
-    """Of marks for the same ranks, the last one stays."""
-    return tuple({str(mark): mark for marks in many for mark in marks}.values())
+    """Of marks for the same ranks, the last one stays. That may be an exclusion."""
+    by_subject = {str(mark).replace(EXCLUDED, SHARDED): mark for marks in many for mark in marks}
+    return tuple(by_subject.values())
+
+
+def in_force(marks: Marks) -> Marks:
+    return tuple(mark for mark in marks if not mark.startswith((EXCLUDED, COMPLETE)))
 
 
 def resolve(mark: str) -> Axis:
@@ -87,9 +109,7 @@ def resolve(mark: str) -> Axis:
 def apply(base: Layout, marks: Marks, fsdp1: bool = False) -> Layout:
     """`base` with `marks` added. Under `fsdp1` a mark may repeat what the unit knows."""
     result = base
-    for mark in marks:
-        if mark == COMPLETE:
-            continue
+    for mark in in_force(marks):
         axis = resolve(mark)
         if not is_here(axis):
             raise ValueError(

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._torch import dtensor, fsdp1
-from . import marks
+from .._ranks.axis import world_size
+from .._torch import dtensor, fsdp1, groups
+from . import marks, search
+from .owners import NO_OWNERS, owners_of, owners_of_an_empty_list
 from .pieces import Home, homes_in
 from .selection import Selection
-from .tree import Tree, walk
-from .wrappers import Wrapper
+from .tree import Tree, contents_of, walk
+from .wrappers import FSDP1, Wrapper
 
 
 class Signature(NamedTuple):
@@ -27,9 +28,9 @@ class Signature(NamedTuple):
 
     own_count: int
     as_values: bool
-    may_omit_frozen: bool
     trees: list[int]
-    source: weakref.ref[Any] | None
+    owners: object
+    marked_owners: list[object]
     ids: list[int] | None
     placements: object
     marks: list[marks.Marks] | None
@@ -54,16 +55,21 @@ def placements_of(specs: list[Any]) -> object:
 class Model:
     """The parameters of a selection, with its wrappers. It must not outlive the call.
 
+    Whatever was given, this is where it becomes the same: the wrappers and the marked modules
+    around bare parameters are found, and count as those of a given module do.
+
     Args:
         outsiders: More parameters to read, such as an optimizer's.
         checked: Raise if a wrapper has not reduced its gradients yet.
         pipelined: The model is, or may be, a stage of a pipeline.
         as_values: The tensors themselves are measured, so one that is given twice counts twice.
+        finds_owners: Look for what lies around the parameters.
 
     Attributes:
         parameters: Each once. The selection's `own_count` come first, and then the outsiders.
         specs: For each parameter, its mesh and placements, or None for a plain tensor.
-        replaced: Sharded parameters, by the id of the copy that a module shows in their place.
+        replaced: Sharded parameters, by the id of a copy that stands in their place.
+        tensors: Those of the selection that came without a module, as they were given.
     """
 
     def __init__(
@@ -74,22 +80,32 @@ class Model:
         checked: bool = True,
         pipelined: bool = False,
         as_values: bool = False,
+        finds_owners: bool = True,
     ) -> None:
-        self.selection, self.as_values = selection, as_values
+        self.selection, self.tensors, self.as_values = selection, selection.tensors, as_values
         self.trees: list[Tree] = []
         self.wrappers: list[Wrapper] = []
         self.replaced: dict[int, Tensor] = {}
-        params = self._read_modules(checked, pipelined) if selection.roots else selection.tensors
+        self.owners, self._finds_owners = NO_OWNERS, finds_owners
+        listed = self._read_modules(checked) if selection.roots else self.tensors
+        self._take(listed, outsiders)
+        if finds_owners and not as_values and groups.is_started():
+            if self.parameters:
+                self._read_owners(listed, outsiders, checked)
+            elif checked and selection.may_be_filtered and world_size() > 1:
+                self.owners = owners_of_an_empty_list(pipelined)
 
-        self._with_repeats = params
-        if not as_values and len(set(map(id, params))) < len(params):
+    def _take(self, params: list[Tensor], outsiders: Sequence[Tensor]) -> None:
+        if self.replaced:
+            params = [self.replaced.get(id(param), param) for param in params]
+        self._ids = list(map(id, params))  # with repeats
+        known = set(self._ids)
+        if not self.as_values and len(known) < len(params):
             params = list({id(param): param for param in params}.values())
         self.own_count = len(params)
-        if outsiders:
-            known = set(map(id, params))
-            others = {id(param): param for param in outsiders if id(param) not in known}
+        if others := {id(param): param for param in outsiders if id(param) not in known}:
             params = [*params, *others.values()]
-            self._with_repeats = [*self._with_repeats, *others.values()]
+            self._ids += others
         self.parameters: list[Tensor] = params
 
         self.specs = dtensor.specs_of(params)
@@ -102,7 +118,7 @@ class Model:
         if dtensor.LEFT_SPEC in self._attributes:
             self.specs = list(map(dtensor.spec_of, params))
 
-    def _read_modules(self, checked: bool, pipelined: bool) -> list[Tensor]:
+    def _read_modules(self, checked: bool) -> list[Tensor]:
         """All the parameters of the selection, with repeats."""
         listed: list[Any] = []
         for root in self.selection.roots:
@@ -110,24 +126,62 @@ class Model:
             self.trees.append(tree)
             self.wrappers += tree.wrappers
             listed += in_tables
-        listed += self.selection.tensors
+        listed += self.tensors
         for wrapper in self.wrappers:
             if checked:
-                wrapper.check_reduced(pipelined)
+                wrapper.check_reduced()
             listed += wrapper.unlisted_parameters()
             self.replaced |= wrapper.replaced_parameters()
-        if self.replaced:
-            return [self.replaced.get(id(param), param) for param in listed]
         return listed
+
+    def _read_owners(
+        self, listed: list[Tensor], outsiders: Sequence[Tensor], checked: bool
+    ) -> None:
+        bare, ids = self.parameters, self._ids
+        if self.selection.roots:
+            bare = [*self.tensors, *self._flattened_elsewhere(), *bare[self.own_count :]]
+            ids = list(map(id, bare))
+        if not bare:
+            return
+        self.owners = owners_of(bare, ids, fsdp1.FLATTENED in self._attributes)
+        self.wrappers += self.owners.wrappers
+        for wrapper in self.owners.wrappers:
+            if checked:
+                wrapper.check_reduced()
+            self.replaced |= wrapper.replaced_among(bare, ids)
+        if self.replaced:
+            self._take(listed, outsiders)
+
+    def _flattened_elsewhere(self) -> list[Tensor]:
+        """The parameters whose unit of FSDP1 lies around the given modules."""
+        params = self.parameters
+        if fsdp1.FLATTENED not in self._attributes and Tensor not in map(type, params):
+            return []
+        if all(isinstance(root, FSDP1.UNIT) for root in self.selection.roots):
+            return []
+        held = set().union(*[each.held for each in self.wrappers if isinstance(each, FSDP1)])
+        return [p for p in params if id(p) not in held and fsdp1.is_view_of_flat(p)]
+
+    @functools.cached_property
+    def all_homes(self) -> dict[nn.Module, Home]:
+        """The given modules, and then those around them that add marks or flat parameters."""
+        roots, given = self.selection.roots, set(self.selection.roots)
+        around = [*self.owners.marked, *self.owners.flattened]
+        # An adapter that is added to a marked module has no mark of its own.
+        for module in search.remembered() if roots and self._finds_owners else ():
+            if marks.marks_of(module) and not given.isdisjoint(search.modules_in([module])):
+                around.append(module)
+        return homes_in([*roots, *around])
 
     @functools.cached_property
     def homes(self) -> dict[nn.Module, Home]:
-        """Only a new plan or a report needs these."""
-        return homes_in(self.selection.roots)
+        """Those of the given modules. Only a new plan or a report needs these."""
+        count = len(self.selection.roots)
+        return {module: home for module, home in self.all_homes.items() if home.root < count}
 
     def signature(self, labelled: bool) -> Signature:
         """`labelled` says that the parameters may have been given labels one by one."""
-        params, source = self.parameters, self.selection.source
+        params, owners = self.parameters, self.owners
         own_marks = flattened = None
         if marks.ATTRIBUTE in self._attributes:
             own_marks = list(map(marks.marks_of, params))
@@ -135,19 +189,24 @@ class Model:
             flattened = [fsdp1.FLATTENED in param.__dict__ for param in params]
         # Mostly it does not matter which parameter stands where. So a list of whichever parameters
         # have a gradient needs no plan of its own.
-        has_repeats = self.trees and len(self._with_repeats) > len(params)
-        has_places = has_repeats or labelled or flattened
+        has_repeats = self.trees and len(self._ids) > len(params)
+        has_places = has_repeats or labelled or flattened or owners.marked or owners.flattened
         return Signature(
             self.own_count,
             self.as_values,
-            self.selection.may_omit_frozen,
             [tree.serial for tree in self.trees],
-            None if source is None else weakref.ref(source),
-            list(map(id, self._with_repeats)) if has_places else None,
+            owners.key,
+            list(map(contents_of, owners.marked)),
+            self._ids if has_places else None,
             placements_of(self.specs),
             own_marks,
             flattened,
         )
+
+    def confirm_reduced(self, pipelined: bool) -> None:
+        """This may communicate, so it comes after all other checks of a call."""
+        for wrapper in self.wrappers:
+            wrapper.confirm_reduced(pipelined)
 
     def keep_trees(self) -> None:
         for root, tree in zip(self.selection.roots, self.trees, strict=True):

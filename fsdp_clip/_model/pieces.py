@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -25,8 +23,7 @@ class Piece:
     layout: Layout
     marks: Marks
     gradient_layout: Layout = REPLICA  # autograd may place a gradient unlike its parameter
-    fsdp1_unit: weakref.ref[Any] | None = None
-    came_without_unit: bool = False
+    is_flattened: bool = False  # a unit of FSDP1 has described it
     span: tuple[int, int] | None = None  # its start and length within a flat parameter
     is_packed: bool = False  # its values are quantised codes, whatever its dtype says
 
@@ -46,10 +43,14 @@ def homes_in(roots: list[nn.Module]) -> dict[nn.Module, Home]:
     for index, root in enumerate(roots):
         _enter(root, Home(index, "", marks_of(root)), homes)
     # A module's marks extend to what was added inside it since, such as adapters.
-    for module, home in homes.items():
-        if home.marks:
-            for _, child in _children(module):
-                homes[child].marks = union(home.marks, homes[child].marks)
+    waiting = [module for module, home in homes.items() if home.marks]
+    while waiting:
+        module = waiting.pop()
+        for _, child in _children(module):
+            merged = union(homes[module].marks, homes[child].marks)
+            if len(merged) > len(homes[child].marks):
+                homes[child].marks = merged
+                waiting.append(child)
     return homes
 
 

@@ -14,12 +14,12 @@ from .._torch import transformers
 from .._torch.modules import parameters_of
 from .model import Model
 from .pieces import Piece
+from .search import modules_in
 
 
 def check_plain_shards(model: Model, pieces: list[Piece]) -> None:
     """Each layer that was split must have a piece whose placements or marks tell of that."""
-    source = model.selection.source
-    modules = list(model.homes if source is None else source.modules())
+    modules = [*model.homes, *modules_in(model.owners.models)]
     layers = list(filter(transformers.splits_weights, modules))
     if not layers:
         return

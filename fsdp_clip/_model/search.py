@@ -1,60 +1,144 @@
-"""Find the FSDP1 units of parameters that were given without them.
+"""Find the modules that hold some parameters. A parameter has no pointer to its module.
 
-A parameter has no pointer to its unit. So unless the caller's own module tells, this has to look
-through the objects of the process. It does that once for each model.
+`fully_shard` keeps a table of its units, which leads to all that lies inside them. Nothing leads to
+other modules, such as DDP, FSDP1 or a copy of a marked model, but the garbage collector's list.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._base.heap import instances_of, user_has_frozen
 from .._base.warn import warn_once
-from .._torch import fsdp1
-from .._torch.classes import FullyShardedDataParallel
+from .._torch import fully_shard
+from .._torch.classes import FSDPModule
+from .._torch.modules import children_of, has_tables, parameters_of
+from .wrappers import kind_of
 
-_known: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def units_holding(wanted: set[int], source: nn.Module | None) -> list[nn.Module]:
-    """The outermost units that hold the parameters with these ids."""
-    units = [] if source is None else _units_among(source.modules())
-    _known.update(units)
-    if not wanted <= _held_by(units):
-        _search_heap(wanted)
-        units = list(_known)
-    inner = {module for unit in units for module in unit.modules() if module is not unit}
-    return [unit for unit in units if unit not in inner and wanted & _held_by(unit.modules())]
+_remembered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_last_holders: dict[int, list[weakref.ref[nn.Module]]] = {}  # by the id of a parameter
 
 
-def _search_heap(wanted: set[int]) -> None:
-    def are_found() -> bool:
-        roots = filter(fsdp1.may_be_root, _known)
-        return wanted <= _held_by(module for root in roots for module in root.modules())
-
-    if not are_found():
-        _known.update(_units_among(instances_of(FullyShardedDataParallel)))
-    if not are_found() and user_has_frozen():
-        gc.unfreeze()  # the collector does not list frozen objects
-        _known.update(_units_among(instances_of(FullyShardedDataParallel)))
-        warn_once(
-            "To find the FSDP1 unit of some parameters, fsdp_clip had to undo gc.freeze(). Pass "
-            "the FullyShardedDataParallel module itself, or call gc.freeze() again after the "
-            "first clip.",
-            never_raise=True,
-        )
+class Place(NamedTuple):
+    param: Tensor
+    module: nn.Module
+    name: str
 
 
-def _units_among(objects: Iterable[Any]) -> list[nn.Module]:
-    units = (each for each in objects if isinstance(each, FullyShardedDataParallel))
-    return list(filter(fsdp1.is_built, units))
+def remember(modules: Iterable[nn.Module]) -> None:
+    """These can then be found even if `gc.freeze()` hides them."""
+    _remembered.update(modules)
 
 
-def _held_by(modules: Iterable[nn.Module]) -> set[int]:
-    flats = fsdp1.flats_of(_units_among(modules))
-    return {id(param) for flat in flats for param in fsdp1.stand_ins(flat)}
+def remembered() -> list[nn.Module]:
+    return list(_remembered)
+
+
+def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Each once. This runs no code of theirs, as they may be anybody's, or only half built."""
+    found: dict[int, nn.Module] = {}
+    waiting = list(roots)[::-1]
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in found and has_tables(module):
+            found[id(module)] = module
+            waiting += reversed(children_of(module).values())
+    return list(found.values())
+
+
+def sharded_units() -> list[nn.Module]:
+    try:
+        return fully_shard.all_units()
+    except AttributeError:  # the collector's list has them too
+        return []
+
+
+def sharded_modules() -> list[nn.Module]:
+    return modules_in(sharded_units())
+
+
+def all_modules() -> list[nn.Module]:
+    """Those of the whole process. This takes about as long as a garbage collection."""
+    return modules_in([*instances_of(nn.Module), *sharded_modules(), *remembered()])
+
+
+def unfreeze() -> bool:
+    """Let the collector list what `gc.freeze()` has hidden. Returns whether there was any."""
+    if not user_has_frozen():
+        return False
+    gc.unfreeze()
+    warn_once(
+        "To look for the FSDP1 unit of a list of parameters, fsdp_clip had to undo gc.freeze(). "
+        "Pass the module or model.parameters(), or call gc.freeze() again after the first clip.",
+        never_raise=True,
+    )
+    return True
+
+
+def held_by(module: nn.Module) -> list[Tensor]:
+    """Its own parameters and, if it is a wrapper's unit, all forms of those that it manages."""
+    own: list[Tensor] = [p for p in parameters_of(module).values() if isinstance(p, nn.Parameter)]
+    kind = kind_of(module)
+    return own if kind is None else own + kind.managed_by(module)
+
+
+def outermost_around(inner: list[nn.Module], modules: list[nn.Module]) -> list[nn.Module]:
+    """Those of `modules` that have one of `inner` inside them, and lie inside no other."""
+    parents = defaultdict(list)
+    for module in modules:
+        for child in children_of(module).values():
+            parents[id(child)].append(module)
+    found: dict[int, nn.Module] = {}
+    waiting = list(inner)
+    while waiting:
+        module = waiting.pop()
+        if id(module) not in found:
+            found[id(module)] = module
+            waiting += parents[id(module)]
+    # If there is none, a child has registered its own parent.
+    return [module for module in found.values() if not parents[id(module)]] or [*found.values()]
+
+
+def places_of(params: Sequence[Tensor]) -> list[Place]:
+    """Where modules hold `params`. A loop of such calls searches only once."""
+    wanted = set(map(id, params))
+    places = _known_places(wanted)
+    for list_modules in (sharded_modules, all_modules):
+        if wanted <= {id(place.param) for place in places}:
+            break
+        _last_holders.clear()
+        for module in list_modules():
+            for place in _places_in(module):
+                _last_holders.setdefault(id(place.param), []).append(weakref.ref(module))
+        places = _known_places(wanted)
+    return places
+
+
+def _known_places(wanted: set[int]) -> list[Place]:
+    holders = {ref() for key in wanted for ref in _last_holders.get(key, ())}
+    places = (place for module in holders if module is not None for place in _places_in(module))
+    return [place for place in places if id(place.param) in wanted]
+
+
+def _places_in(module: nn.Module) -> Iterator[Place]:
+    for name, param in parameters_of(module).items():
+        if param is not None:
+            yield Place(param, module, name)
+    if isinstance(module, FSDPModule):
+        with contextlib.suppress(AttributeError):  # then a hidden shard keeps its mark itself
+            yield from starmap(Place, fully_shard.places_of_shards(module))
+
+
+def are_frozen(params: Sequence[Tensor]) -> bool:
+    """Whether `gc.freeze()` hides any of them, and so probably its module too."""
+    if not (params and user_has_frozen()):
+        return False
+    return not set(map(id, params)) <= set(map(id, instances_of(Tensor)))

@@ -2,63 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-Parameters = Tensor | nn.Module | Iterable[Tensor | nn.Module]
+Parameters = Tensor | nn.Module | Optimizer | Mapping[str, Any] | Iterable["Parameters"]
 
 
 class Selection:
-    """What the caller passed, sorted into modules and tensors, with a generator read to its end.
+    """What the caller passed, sorted into modules, optimizers and tensors.
+
+    Args:
+        as_modules: Let a `module.parameters()` stand for its module, which knows more and is
+            faster to read. That generator is left unread. All others are read to their end.
 
     Attributes:
         roots: The modules, each once.
-        tensors: The tensors that came without a module.
-        source: The module whose `parameters()` was passed. It may have weights that this lacks.
-        may_omit_frozen: The caller sees to it that all ranks pass what an FSDP1 root trains.
+        has_groups: An optimizer, or one of its parameter groups, was passed.
+        may_be_filtered: It is a list that the caller has put together, perhaps by looking at
+            `.grad`. Other ranks may then have other parameters in theirs.
     """
 
-    may_omit_frozen = False
-
-    def __init__(self, parameters: Parameters) -> None:
-        self.is_generator = self.was_used_up = False
-        self.source: nn.Module | None = None
-        if isinstance(parameters, GeneratorType):
-            self.is_generator, self.was_used_up = True, parameters.gi_frame is None
-            self.source = module_behind(parameters)
-
+    def __init__(self, parameters: Parameters, as_modules: bool = True) -> None:
+        self.was_used_up = isinstance(parameters, GeneratorType) and parameters.gi_frame is None
         self.roots: list[nn.Module] = []
-        self.tensors: list[Tensor] = []
-        if isinstance(parameters, nn.Module):
-            self.roots = [parameters]
-        elif isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
-            self._sort([parameters])
-        else:
-            self._sort(list(parameters))
+        self.optimizers: list[Any] = []
+        self.bare_tensors: list[Tensor] = []
+        self.has_groups, self._as_modules = False, as_modules
+        self._add(parameters)
+        self.may_be_filtered = not (self.roots or self.has_groups or self.was_used_up)
 
-    def _sort(self, items: list[Any]) -> None:
-        self.tensors = items
-        for kind in set(map(type, items)):
-            if issubclass(kind, nn.Module):
-                self.tensors = [item for item in items if isinstance(item, Tensor)]
-                self.roots = [*dict.fromkeys(item for item in items if isinstance(item, nn.Module))]
-            elif not issubclass(kind, Tensor):
-                raise TypeError(
-                    "Expected a tensor, a module or an iterable of them, but found "
-                    f"{kind.__name__}. Pass the model, or model.parameters()."
-                )
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that came without a module. An optimizer may have gained some since last time."""
+        if self.optimizers:
+            return [*self.bare_tensors, *parameters_in(self.optimizers)]
+        return self.bare_tensors
+
+    def _add(self, given: Any) -> None:
+        if self._as_modules and (module := module_behind(given)) is not None:
+            given = module
+        if isinstance(given, nn.Module):
+            if given not in self.roots:
+                self.roots.append(given)
+        elif isinstance(given, Tensor):
+            self.bare_tensors.append(given)
+        elif hasattr(given, "param_groups"):
+            self.optimizers.append(given)
+            self.has_groups = True
+        elif isinstance(given, Mapping) and "params" in given:
+            self._add(given["params"])
+            self.has_groups = True
+        elif isinstance(given, Iterable) and not isinstance(given, (str, bytes, Mapping)):
+            self._add_each(list(given))
+        else:
+            raise TypeError(
+                "Expected a module, a tensor, an optimizer, a parameter group or an iterable of "
+                f"them, but found {type(given).__name__}. Pass the model, or model.parameters()."
+            )
+
+    def _add_each(self, items: list[Any]) -> None:
+        if all(issubclass(kind, Tensor) for kind in set(map(type, items))):
+            self.bare_tensors += items
+        else:
+            for item in items:
+                self._add(item)
 
 
 def selection_of(given: Parameters | Selection) -> Selection:
     return given if isinstance(given, Selection) else Selection(given)
 
 
-def module_behind(generator: Any) -> nn.Module | None:
-    """The module of a `module.parameters()` that has not been started."""
-    if generator.gi_frame is None or generator.gi_code is not nn.Module.parameters.__code__:
+def parameters_in(optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+
+
+def module_behind(given: Any) -> nn.Module | None:
+    """The module of a `module.parameters()` that has not been started, and will yield them all."""
+    if not isinstance(given, GeneratorType) or given.gi_frame is None:
         return None
-    arguments = generator.gi_frame.f_locals
-    return arguments["self"] if arguments["recurse"] and "param" not in arguments else None
+    if given.gi_code is not nn.Module.parameters.__code__:
+        return None
+    arguments = given.gi_frame.f_locals
+    module = arguments["self"]
+    # A class of the user's may override `named_parameters` to leave some out.
+    is_torchs = getattr(module.named_parameters, "__module__", "").startswith("torch.")
+    return module if is_torchs and arguments["recurse"] and "param" not in arguments else None

@@ -98,3 +98,10 @@ def walk(root: nn.Module) -> tuple[Tree, list[Tensor]]:
     parameters = tree.parameters(root)
     assert parameters is not None
     return tree, parameters
+
+
+def contents_of(root: nn.Module) -> object:
+    """Equal to a later value only if `root` holds the same modules, and parameters by their ids."""
+    tree, parameters = walk(root)
+    tree.keep_on(root)
+    return tree.serial, list(map(id, parameters))

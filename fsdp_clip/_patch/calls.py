@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,26 +11,16 @@ from torch import Tensor, nn
 
 from .._api import functions
 from .._base.arguments import norm_limit, norm_order
-from .._base.entry import entry_point
 from .._engine.gradients import Gradients, gradients_of
-from .._engine.measure import total_norm
-from .._engine.scale import clip_
+from .._model import search
 from .._model.model import Model
 from .._model.selection import Selection, selection_of
-from .._model.tree import walk
-from .._model.wrappers import FSDP1, FullyShard, Wrapper
 from .._ranks.axis import world
 from .._ranks.layout import UNSCOPED
 from .._torch import accelerator as accelerate
 from .._torch.classes import DTensor, Replicate
 from .._torch.compiler import run_when_traced
-from . import peers, trainable
-
-
-def _holds(module: nn.Module, kind: type[Wrapper]) -> bool:
-    tree, _ = walk(module)
-    tree.keep_on(module)  # the next step asks again
-    return any(isinstance(wrapper, kind) for wrapper in tree.wrappers)
+from . import filtered, peers
 
 
 def torch_clip(
@@ -38,31 +30,26 @@ def torch_clip(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
+    given: Any
+    params: Iterable[Tensor]
     if torch.compiler.is_dynamo_compiling():
         given = params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if any(isinstance(param, DTensor) for param in params):
             _require_a_patched_world()
     else:
-        given, params = _read(parameters)
+        given = Selection(parameters)
+        # torch takes no module, so nobody counts on the type of its norm.
+        roots = [] if isinstance(parameters, nn.Module) else given.roots
+        params = chain(given.tensors, *(root.parameters() for root in roots))
         _require_patched_peers(given)
-        if isinstance(given, Selection):
-            trainable.check_once(given)
+        filtered.check_once(given)
     norm = functions.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
     # Torch's norm is a DTensor if a gradient is, and the caller may count on `.full_tensor()`.
     for param in params:
-        if isinstance(param.grad, DTensor):
+        if param.is_leaf and isinstance(param.grad, DTensor):
             mesh = param.grad.device_mesh
             return DTensor.from_local(norm, mesh, [Replicate()] * mesh.ndim)
     return norm
-
-
-def _read(parameters: Any) -> tuple[Any, list[Tensor]]:
-    """What to clip, and what torch would see. `module.parameters()` stands for a sharded module."""
-    selection = Selection(parameters)
-    selection.may_omit_frozen = True
-    if selection.source is not None and _holds(selection.source, FullyShard):
-        return selection.source, selection.tensors
-    return selection, selection.tensors
 
 
 def fsdp1_clip(model: nn.Module, max_norm: Any, norm_type: Any = 2.0) -> Tensor:
@@ -70,35 +57,13 @@ def fsdp1_clip(model: nn.Module, max_norm: Any, norm_type: Any = 2.0) -> Tensor:
     return functions.clip_grad_norm_(model, max_norm, norm_type)
 
 
-def fsdp1_models(accelerator: Any) -> list[nn.Module]:
-    if accelerator.distributed_type.name != "FSDP":
-        return []
-    return [m for m in accelerate.prepared_models(accelerator) if _holds(m, FSDP1)]
-
-
 def accelerate_clip(accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Tensor:
     limit, order = norm_limit(max_norm), norm_order(norm_type)
     accelerator.unscale_gradients()
-    if around := fsdp1_models(accelerator):
-        return _clip_part(around, Selection(parameters).tensors, limit, order)
+    search.remember(accelerate.prepared_models(accelerator))
     norm = torch_clip(parameters, limit, order)
     plain = isinstance(norm, DTensor) and accelerate.returns_plain_norm(accelerator)
     return norm.to_local() if isinstance(norm, DTensor) and plain else norm
-
-
-@entry_point
-def _clip_part(
-    around: list[nn.Module], part: list[Tensor], limit: float | Tensor, order: float
-) -> Tensor:
-    """With the FSDP1 models `around` it, a rank that has passed none of the part still joins."""
-    model, given = Model(Selection([*around, *part])), set(map(id, part))
-    grads = [param.grad if id(param) in given else None for param in model.parameters]
-    gradients = gradients_of(model, UNSCOPED, by_parameter=order <= 0, grads=grads)
-    if not peers.are_all_known():
-        _require_peers_of(gradients)
-    norm, result = total_norm(gradients, order, error_if_nonfinite=False)
-    clip_(gradients, limit, norm)
-    return result
 
 
 def _require_patched_peers(given: Any) -> None:

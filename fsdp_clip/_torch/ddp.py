@@ -26,6 +26,11 @@ def ddp_of(unit: Any) -> Any:
     return state._ddp if state.has_initialized else None
 
 
+def is_built(ddp: Any) -> bool:
+    """False for what is left of one whose constructor raised, or is still running."""
+    return {"process_group", "device"} <= vars(ddp).keys()
+
+
 def group_of(unit: Any) -> ProcessGroup:
     if (ddp := ddp_of(unit)) is not None:
         return ddp.process_group

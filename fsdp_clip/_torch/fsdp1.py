@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .absent import require
-from .classes import FlatParameter, FullyShardedDataParallel, ProcessGroup
+from .classes import FlatParameter, ProcessGroup
 from .tensors import base_of
 
 FLATTENED = "_fsdp_flattened"  # set on flat parameters, and on the originals inside them
@@ -45,6 +45,22 @@ def is_view_of_flat(tensor: Tensor) -> bool:
     return hasattr(tensor, FLATTENED) or hasattr(base_of(tensor), FLATTENED)
 
 
+def flat_behind(tensor: Tensor) -> Tensor:
+    """The flat parameter of which `tensor` is a view, or else `tensor` itself."""
+    base = base_of(tensor) if type(tensor) is Tensor else None
+    return base if base is not None and hasattr(base, FLATTENED) else tensor
+
+
+def hidden_originals(flats: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """What a module shows in place of an original, and that original. A unit hides all or none."""
+    for flat in [flat for flat in flats if flat._params]:
+        for info, original in zip(flat._param_infos, flat._params, strict=True):
+            shown = info.module._parameters.get(info.param_name, original)
+            if shown is original:
+                break
+            yield shown, original
+
+
 def flats_of(units: list[Any]) -> list[Tensor]:
     """The flat parameters of those units that have one."""
     return [flat for unit in units for flat in unit.params]
@@ -72,14 +88,6 @@ def replicating_group(unit: Any) -> ProcessGroup | None:
 def device_of(unit: Any) -> torch.device:
     """Without this name, offloaded gradients reduce on the process's current device."""
     return getattr(unit, "compute_device", unit.params[0].device)
-
-
-def require_tags(modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
-    """Only their tag tells the shards in a list from replicas."""
-    units = [module for module in modules if isinstance(module, FullyShardedDataParallel)]
-    for flat in (*flats_of(units), *filter(is_flat, params)):
-        for tagged in (flat, *(originals_of(flat) or ())):
-            require(tagged, FLATTENED)
 
 
 def any_unreduced(flats: list[Any]) -> bool:
@@ -122,14 +130,6 @@ def has_gradient(flat: Any) -> bool:
 def is_built(unit: Any) -> bool:
     """False for what is left of a unit whose constructor raised, or is still running."""
     return {"params", "_modules"} <= vars(unit).keys()
-
-
-def may_be_root(unit: Any) -> bool:
-    """A unit learns whether it lies inside another in the first forward.
-
-    Without this name, the whole list of an inner unit is accepted, as it is before that forward.
-    """
-    return getattr(unit, "_is_root", None) is not False
 
 
 def shard_of(param: Any) -> Tensor:

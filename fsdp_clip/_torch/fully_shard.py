@@ -118,6 +118,12 @@ def shards_by_copy(groups: Sequence[Any]) -> dict[int, Tensor]:
     return {id(copy): record.sharded_param for copy, record in pairs if copy is not None}
 
 
+def places_of_shards(unit: Any) -> Iterator[tuple[Tensor, Any, str]]:
+    """Each sharded parameter, shown or hidden, with its module and its name there."""
+    for record in (record for group in param_groups(unit) for record in group.fsdp_params):
+        yield record.sharded_param, module_of(record), record._module_info.param_name
+
+
 def records_in(group: Any) -> list[Any]:
     """Its own record of each parameter."""
     return group.fsdp_params

@@ -19,7 +19,7 @@ from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
 
 from ._context import StepLoss, context_of
 
-MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor]
+MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor | None] | None
 
 STATE_FILE = "fsdp_clip.pt"
 ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"  # on a GradClipper, between steps

@@ -116,7 +116,7 @@ class _Attachment:
     def _clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
-        only_measures = not isinstance(max_norm, Tensor) and max_norm == math.inf
+        only_measures = not isinstance(max_norm, Tensor) and max_norm in (None, math.inf)
         self._follow(self._norm_type if only_measures else norm_type)
         given = {id(p): p for p in ([parameters] if isinstance(parameters, Tensor) else parameters)}
         known = {id(param): param for model in self._models for param in model.parameters()}

@@ -182,12 +182,13 @@ def test_bad_arguments_say_what_to_do_and_change_nothing():
         error_of(ValueError, clip_grad_norm_, param, math.nan),
         error_of(ValueError, clip_grad_norm_, param, torch.tensor(-1.0)),
         error_of(ValueError, clip_grad_norm_, param, torch.ones(2)),
-        error_of(TypeError, clip_grad_norm_, param, None),
+        error_of(TypeError, clip_grad_norm_, param, "all"),
         error_of(ValueError, clip_grad_norm_, param, 1, math.nan),
         error_of(TypeError, clip_grad_norm_, [("weight", param)], 1),
-        error_of(TypeError, clip_grad_norm_, torch.optim.SGD([param]), 1),
+        error_of(TypeError, clip_grad_norm_, {"weight": param}, 1),
         error_of(TypeError, clip_grad_norm_, param, 1, pp_mesh="pp"),
         error_of(TypeError, get_total_norm, nn.Linear(1, 1)),
+        error_of(TypeError, get_total_norm, torch.optim.SGD([param])),
         error_of(ValueError, clip_grads_with_norm_, param, -1, torch.tensor(5.0)),
         error_of(ValueError, clip_grads_with_norm_, param, 1, torch.ones(2)),
         error_of(ValueError, clip_grad_value_, param, -1),
@@ -200,12 +201,13 @@ max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.
 max_norm must be 0 or more, not nan. Pass math.inf for no limit.
 max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.
 max_norm must be a number or a 0-dim tensor, but has shape (2,).
-max_norm must be a number, not None.
+max_norm must be a number, not 'all'.
 norm_type is NaN. Pass an order such as 2.0 or math.inf.
-Expected a tensor, a module or an iterable of them, but found tuple. Pass the model, or model.parameters().
-Expected a tensor, a module or an iterable of them, but found SGD. Pass the model, or model.parameters().
+Expected a module, a tensor, an optimizer, a parameter group or an iterable of them, but found str. Pass the model, or model.parameters().
+Expected a module, a tensor, an optimizer, a parameter group or an iterable of them, but found dict. Pass the model, or model.parameters().
 pp_mesh must be a 1-D DeviceMesh or a ProcessGroup, not str.
-get_total_norm measures tensors, not modules. For the norm of a model's gradients, call clip_grad_norm_(model, math.inf).
+get_total_norm measures tensors, not modules or optimizers. For the norm of their gradients, call clip_grad_norm_(model, None).
+get_total_norm measures tensors, not modules or optimizers. For the norm of their gradients, call clip_grad_norm_(model, None).
 max_norm must be 0 or more, not -1.0. Pass math.inf for no limit.
 total_norm must be a number or a 0-dim tensor, but has shape (2,).
 clip_value must be 0 or more, not -1.0. Pass math.inf for no limit.
@@ -235,8 +237,8 @@ def test_a_call_that_finds_no_gradient_warns_once_at_the_callers_line():
         "\n".join(str(warning.message) for warning in caught),
         """\
 `parameters` is an empty generator, no gradient clipping will occur.
-No gradient to clip: `parameters` is empty. Clip between backward and zero_grad, and pass the module rather than a list of its parameters: fully_shard swaps them for gradless copies in every forward.
-No gradient to clip: every `.grad` is None. Clip between backward and zero_grad, and pass the module rather than a list of its parameters: fully_shard swaps them for gradless copies in every forward.""",
+No gradient to clip: `parameters` is empty. Clip between backward and zero_grad.
+No gradient to clip: every `.grad` is None. Clip between backward and zero_grad.""",
     )
 
 
@@ -306,15 +308,14 @@ def test_autocast_does_not_reach_inside(device):
         assert params[0].grad.tolist() == [0.5, 0.5]
 
 
-def test_gradients_in_the_wrong_place_get_a_warning():
+def test_gradients_in_the_wrong_place_are_refused():
     aside, param = nn.Parameter(torch.ones(1)), three_four()
     aside.main_grad = torch.ones(1)
-    with pytest.warns(UserWarning, match="main_grad"):
-        assert clip_grad_norm_([aside, param], math.inf) == 5
+    assert "main_grad" in error_of(RuntimeError, clip_grad_norm_, [aside, param], 1.0)
     for call in (
         lambda: clip_grads_with_norm_([param.grad], 1.0, torch.tensor(5.0)),
         lambda: clip_grad_value_([param.grad], 1.0),
         lambda: clip_grad_norm_([param.grad], 1.0),
     ):
-        with pytest.warns(UserWarning, match="look like gradients themselves"):
-            call()
+        assert "look like gradients themselves" in error_of(TypeError, call)
+    assert param.grad.tolist() == [3, 4]

@@ -1,7 +1,9 @@
 import copy
+import gc
 import io
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
@@ -51,6 +53,148 @@ def _surviving(device):
 
 def test_a_modules_marks_survive_whatever_replaces_its_parameters(ranks):
     ranks(2, _surviving)
+
+
+def _spellings(model):
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    params = list(model.parameters())
+    return model, model.parameters(), params, torch.optim.SGD(params)
+
+
+def _counts(model):
+    return {clip_grad_norm_(given, None, 1).item() for given in _spellings(model)}
+
+
+def _assign(model):
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def _lasting(device, marked, sharding):
+    mesh = mesh_of(device, dp=2, ep=2)
+    model = nn.ModuleDict({"dense": nn.Linear(1, 1), "expert": nn.Linear(4, 2)}).to(device)
+
+    def shard():
+        fully_shard(model.expert, mesh=mesh["dp"])
+        fully_shard(model.dense, mesh=mesh["dp"])
+
+    if sharding == "before":
+        shard()
+    if marked == "parameter":
+        mark_sharded(model.expert.weight, mesh["ep"])
+    else:
+        mark_sharded(model.expert, mesh["ep"], exclude=model.expert.bias)
+    if sharding == "after":
+        shard()
+    changes = [
+        lambda model: model.cpu().to(device),
+        lambda model: model.to(torch.float64),
+        lambda model: model.to_empty(device="meta").to_empty(device=device),
+        _assign,
+    ]
+    if not sharding:
+        changes = [*changes, copy.deepcopy, _assign, _reloaded, _assign]
+    for change in changes:  # no call comes between the mark and the first change
+        model.zero_grad()
+        model = change(model)
+        assert _counts(model) == {2 + 2 * 8 + 2}
+        assert _count([model.expert.weight]) == 16 and _count([model.expert.bias]) == 2
+
+
+@pytest.mark.parametrize("sharding", [None, "before", "after"])
+@pytest.mark.parametrize("marked", ["parameter", "module"])
+def test_marks_last_however_the_model_is_then_named(ranks, marked, sharding):
+    ranks(4, _lasting, marked, sharding)
+
+
+def _frozen(device):
+    first = nn.Linear(4, 2, device=device)
+    mark_sharded(first.weight, dist.group.WORLD)
+    second = nn.Linear(4, 2, device=device)
+    gc.freeze()
+    assert _counts(_assign(first)) == {2 * 8 + 2}
+    assert "before gc.freeze()" in error_of(
+        ValueError, mark_sharded, second.weight, dist.group.WORLD
+    )
+    mark_sharded(second, dist.group.WORLD, exclude=second.bias)
+    assert _counts(_assign(second)) == {2 * 8 + 2} and gc.get_freeze_count() > 1000
+
+
+def test_marks_last_in_a_frozen_heap(ranks):
+    ranks(2, _frozen)
+
+
+class _Expert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lora = nn.Sequential(nn.Linear(3, 1, bias=False), nn.Linear(1, 3, bias=False))
+        self.scale = nn.Parameter(torch.ones(1))
+        torch.manual_seed(1 + dist.get_rank())
+        self.own = nn.Linear(3, 3)
+
+
+def _excluding(device):
+    expert, world = _Expert().to(device), dist.group.WORLD
+    mark_sharded(expert, world)
+    assert _counts(expert) == {2 * 19}
+    for given in _spellings(expert):
+        problems = validate(given).problems
+        assert len(problems) == 3 and all("`exclude`" in problem for problem in problems)
+
+    mark_sharded(expert, world, exclude=[expert.lora, expert.scale])
+    mark_sharded(expert, world)  # a repeated mark does nothing
+    assert _counts(expert) == {2 * 12 + 7} and validate(expert).ok
+    expert.lora.append(nn.Linear(1, 1, bias=False, device=device))
+    expert.added = nn.Linear(1, 2, bias=False, device=device)
+    assert _counts(expert) == {2 * 14 + 8} and _count(expert.added) == 4
+    mark_sharded(expert.lora, world)
+    mark_sharded(expert.scale, world)
+    assert _counts(expert) == {2 * 22}
+
+    fresh = _Expert().to(device)
+    message = error_of(ValueError, mark_sharded, fresh.own, world, exclude=fresh.lora)
+    assert "not among those to be marked" in message and _counts(fresh) == {19}
+    mark_sharded(fresh.parameters(), world, exclude=fresh.lora.parameters())
+    assert _counts(fresh) == {2 * 13 + 6}
+
+
+def test_replicas_inside_a_marked_module_are_reported_and_can_be_excluded(ranks):
+    ranks(2, _excluding)
+
+
+def _excluding_inside_a_unit(device, orig):
+    mesh, expert = mesh_of(device, dp=2, ep=2), _Expert().to(device)
+    expert.forward = lambda: sum(
+        each.sum()
+        for each in (expert.scale, expert.own.weight, expert.own.bias, expert.lora[0].weight)
+    )
+    mark_sharded(expert, mesh["ep"], exclude=[expert.lora, expert.scale])
+    unit = FSDP(expert, mesh.get_group("dp"), device_id=device, use_orig_params=orig)
+    unit().backward()
+    for given in (unit, list(unit.parameters())):
+        assert clip_grad_norm_(given, None, 1) == 2 * 12 + 4
+
+
+@pytest.mark.parametrize("orig", [False, True])
+def test_exclusions_reach_into_flat_parameters(ranks, orig):
+    ranks(4, _excluding_inside_a_unit, orig)
+
+
+def _alike_but_no_replicas(device):
+    experts = nn.ParameterList(torch.ones(3) for _ in range(3)).to(device)
+    mark_sharded(experts, dist.group.WORLD)
+    idle, copied, alike = experts  # as experts that start from one dense layer
+    idle.grad, copied.grad = torch.zeros_like(idle), copied.detach() * dist.get_rank()
+    alike.grad = torch.ones_like(alike)
+    alike.data[0] += dist.get_rank() == 2
+    assert validate(experts).ok
+
+
+def test_experts_that_are_alike_only_in_weights_or_in_gradients_are_not_reported(ranks):
+    ranks(3, _alike_but_no_replicas)
 
 
 def _composing(device):
@@ -107,7 +251,7 @@ def _a_rank_without_experts(device):
     experts = nn.ModuleList(nn.Linear(4, 2, device=device) for _ in range(2 * dist.get_rank()))
     mark_sharded(experts, dist.group.WORLD)
     model = nn.Sequential(shared, experts)
-    assert _count(model) == 2 + 2 * 10
+    assert _counts(model) == {2 + 2 * 10}
     assert validate(model).ok
 
 

@@ -121,6 +121,7 @@ def test_plain_tensors_are_compared_across_the_group_or_else_the_world(ranks):
 
 def _unlike_numbers_of_experts(device):
     shared = nn.Linear(1, 1, device=device)  # first, so that the ranks draw the same weights
+    torch.manual_seed(dist.get_rank())
     experts = nn.ModuleList(nn.Linear(1, 1, device=device) for _ in range(1 + dist.get_rank()))
     fsdp_clip.mark_sharded(experts, dist.group.WORLD)
     model = nn.Sequential(experts, shared)
@@ -230,16 +231,18 @@ def test_it_is_not_ok_without_any_gradient(ranks, name):
     assert _problems(ranks(2, _no_gradients, name)).startswith("No gradient to clip")
 
 
-def _stale_list(device):
+def _list_of_copies(device):
     job = build("fsdp2", device)
     loss = job.loss()
     params = [param for param in job.model.parameters() if param.requires_grad]
     loss.backward()
-    return validate(params)
+    job.twin_backward()
+    report = validate(params)
+    assert report.ok and report.reference_norm == near(job.true_norm())
 
 
-def test_it_is_not_ok_for_a_list_that_has_missed_gradients(ranks):
-    assert "are copies, and their gradients are left out" in _problems(ranks(2, _stale_list))
+def test_a_list_that_was_taken_during_a_forward_leads_to_the_shards(ranks):
+    ranks(2, _list_of_copies)
 
 
 def _unused_beside_shards(device):

@@ -134,8 +134,7 @@ def _wrapped_later(device):
     inner.zero_grad()
     outer = wrap(nn.Sequential(inner), device, use_orig_params=True)  # it keeps the parameters
     outer(torch.ones(2)).sum().backward()
-    assert "FSDP1 shards" in error_of(ValueError, count, inner)
-    assert count(list(inner.parameters())) == near(6)
+    assert count(inner) == count(list(inner.parameters())) == near(6)
 
 
 def test_a_wrapper_that_leaves_the_tables_as_they_were():

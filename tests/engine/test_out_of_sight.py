@@ -8,7 +8,13 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from fsdp_clip import GradClipper, clip_grad_norm_, validate
+from fsdp_clip import (
+    GradClipper,
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    validate,
+)
 
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of
@@ -40,8 +46,14 @@ def test_megatrons_gradients_are_refused_with_a_cure(attribute):
     assert bits(model) == weights and clipper.state_dict()["accepted_steps"] == 0
     report = validate(model)
     assert not report.ok and cure in str(report)
-    with pytest.warns(UserWarning, match=cure):
-        clip_grad_norm_(model, 1.0)
+    for call in (
+        clipper.clip_,
+        lambda: clip_grad_norm_(model, 1.0),
+        lambda: clip_grad_norm_(optimizer, None),
+        lambda: clip_grads_with_norm_(model.parameters(), 1.0, torch.tensor(2.0)),
+        lambda: clip_grad_value_(list(model.parameters()), 1.0),
+    ):
+        assert cure in error_of(RuntimeError, call)
 
 
 def test_one_such_parameter_among_plain_ones_is_enough():
@@ -63,9 +75,18 @@ def test_an_optimizer_in_the_backward_is_named(way):
 
         _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
     model(torch.ones(2)).backward()
-    with pytest.warns(UserWarning, match="an optimizer in the backward"):
-        clip_grad_norm_(model, 1.0)
+    assert "an optimizer in the backward" in error_of(RuntimeError, clip_grad_norm_, model, 1.0)
     assert "an optimizer in the backward" in str(validate(model).problems)
+
+
+def test_a_hook_that_leaves_the_gradients_is_not_blamed_for_a_step_without_any():
+    model = nn.Linear(2, 1)
+    model.weight.register_post_accumulate_grad_hook(lambda param: None)
+    model(torch.ones(2)).backward()
+    assert clip_grad_norm_(model, None) == near(3**0.5)
+    model.zero_grad()
+    with pytest.warns(UserWarning, match="every `.grad` is None"):
+        assert clip_grad_norm_(model, 1.0) == 0
 
 
 def _submodule_of_a_unit(device, path):
@@ -81,7 +102,7 @@ def _submodule_of_a_unit(device, path):
         if syncs:
             assert clipper.clip_().total_norm == near(true_norm(p.grad for p in twin.parameters()))
             continue
-        for call in (*calls, lambda: validate(params)):
+        for call in (*calls, lambda: validate(params), lambda: clip_grad_norm_(params, 1e9)):
             assert "has not reduced these gradients" in error_of(RuntimeError, call)
 
 

@@ -55,25 +55,26 @@ def test_on_a_submodule_and_under_a_wrapper_that_we_do_not_know(ranks, wrapper):
     ranks(2, _submodule, wrapper)
 
 
-def _cannot_tell(device, wrapper):
+def _inside_a_wrapper(device, wrapper):
     job = start(device)
     part = job.model.head
     job.model = (
         DDP(job.model) if wrapper == "ddp" else wrap(job.model, device, use_orig_params=True)
     )
-    options = {} if wrapper == "ddp" else {"process_group": dist.group.WORLD}
-    if wrapper == "fsdp1":
-        mark_sharded(list(part.parameters()), dist.group.WORLD)
-    clipper = GradClipper(part, 1.0, blame=True, **options)
+    clipper = GradClipper(part, 1.0, blame=True)
     spike(job)
+    if wrapper == "fsdp1":  # its parameters lead to their unit
+        clipper.clip_()
+        assert clipper.explain().suspect_ranks == [1]
+        return
     with pytest.warns(UserWarning, match="blame=True can name no rank"):
         clipper.clip_()
     assert clipper.explain().rank_norms == {}
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp1"])
-def test_it_warns_where_it_cannot_work(ranks, wrapper):
-    ranks(2, _cannot_tell, wrapper)
+def test_inside_a_wrapper_it_works_or_warns(ranks, wrapper):
+    ranks(2, _inside_a_wrapper, wrapper)
 
 
 def _first_step(device, after):

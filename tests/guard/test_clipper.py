@@ -163,7 +163,7 @@ def _following(device):
     job = start(device)
     net, twin = job.model, job.twins[0]
     clipper = GradClipper(net, 0.1)
-    stale = GradClipper(net.parameters(), 0.1)
+    stale, follows = GradClipper(list(net.parameters()), 0.1), GradClipper(net.parameters(), None)
     mesh = mesh_of(device, dp=2)
     for model in (net, twin):
         model.layers[0].requires_grad_(False)
@@ -187,9 +187,11 @@ def _following(device):
 
     messages = [error_of(RuntimeError, stale.clip_)]
     loss = job.loss()
-    shown = GradClipper(net.parameters(), 0.1)  # the root's are unsharded copies now
+    shown = GradClipper(list(net.parameters()), None)  # the root's are unsharded copies now
     loss.backward()
-    assert error_of(RuntimeError, shown.clip_) == messages[0]
+    job.backward()
+    for each in (shown, follows):
+        assert each.clip_().total_norm.item() == near(job.true_norm())
     other = with_grad(torch.ones(1))
     messages.append(error_of(RuntimeError, GradClipper(other, 1.0).step, SGD(net.parameters())))
     return "\n".join(messages)
@@ -227,7 +229,7 @@ def test_bad_arguments():
         error_of(ValueError, GradClipper, net, 1, skip_above=-1),
         error_of(ValueError, GradClipper, net, 1, max_consecutive_skips=1.5),
         error_of(ValueError, GradClipper, net, 1, track="layer"),
-        error_of(ValueError, GradClipper, net.parameters(), 1, track="layers"),
+        error_of(ValueError, GradClipper, list(net.parameters()), 1, track="layers"),
         error_of(TypeError, GradClipper, net, 1, track=len),
         error_of(TypeError, clipper.step, net),
         error_of(ValueError, clipper.explain, -1),

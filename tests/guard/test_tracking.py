@@ -51,7 +51,7 @@ def _stages_with_their_own_layers(device):
     norms = [(label, norm.item()) for label, norm in clipper.clip_().norms.items()]
     if rank == 2:
         layers["9"].bias.grad.fill_(math.nan)
-    unnamed = GradClipper(model.parameters(), 1.0, pp_mesh=dist.group.WORLD)
+    unnamed = GradClipper(list(model.parameters()), 1.0, pp_mesh=dist.group.WORLD)
     return norms, clipper.explain().nonfinite, unnamed.explain().nonfinite
 
 

@@ -9,6 +9,7 @@ from fsdp_clip import clip_grad_norm_
 
 from ..support.layouts import mesh_of, split_layers, start
 from ..support.oracle import assert_clipped, error_of, near, snapshot
+from ..support.watch import Watch
 
 
 def _unsynced(device, bucket_views):
@@ -20,8 +21,9 @@ def _unsynced(device, bucket_views):
     with job.model.no_sync():
         job.loss(1).backward()
         error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
-    with pytest.warns(UserWarning, match="not reduced yet"):
-        clip_grad_norm_(job.model, math.inf)
+    with Watch() as watch:  # DDP's own state is now as after an evaluation
+        assert error_of(RuntimeError, clip_grad_norm_, job.model, 0.1) == message
+    assert len(watch.collectives) == 1
     job.loss(2).backward()
     for step in range(3):
         job.twin_backward(step)
@@ -32,8 +34,11 @@ def _unsynced(device, bucket_views):
     job.backward()
     with torch.no_grad():
         job.loss(1)
-    with pytest.warns(UserWarning, match="no_grad"):
-        assert clip_grad_norm_(job.model, 0.1).item() == near(job.true_norm())
+    assert clip_grad_norm_(job.model, 0.1).item() == near(job.true_norm())
+    job.model.module.gain.grad.fill_(math.nan)
+    assert clip_grad_norm_(job.model, None).isnan()
+    with job.model.join():
+        assert "under Join" in error_of(RuntimeError, clip_grad_norm_, job.model, 0.1)
     return message
 
 
@@ -53,7 +58,8 @@ def _over_tensor_parallelism(device):
     params = list(job.model.parameters())  # plain tensors, though some are shards
     job.backward()
     before = snapshot(params)
-    assert "taken before then" in error_of(ValueError, clip_grad_norm_, job.model, 0.1)
+    for given in (job.model, job.model.parameters(), list(job.model.parameters())):
+        assert "taken before then" in error_of(ValueError, clip_grad_norm_, given, 0.1)
     assert clip_grad_norm_(params, 0.1).item() == near(job.true_norm())
     assert_clipped(before, job.true_norm(), 0.1)
 

@@ -1,6 +1,7 @@
 import copy
 import gc
 import math
+import pickle
 
 import pytest
 import torch
@@ -73,43 +74,68 @@ def test_padding_never_counts(ranks, world, orig):
 def _without_the_unit(device, orig):
     job = build(f"fsdp1-full_shard{orig}", device).backward()
     model, twin = job.model, job.twins[0]
-    before = snapshot(model.parameters())
-    messages = [
-        error_of(ValueError, clip_grad_norm_, given, 0.1)
-        for given in (
-            model.layers.parameters(),
-            [*model.parameters()][-1:],
-            model.module,
-            model.head,
-        )
-    ]
-    assert_scaled(before, 1)
+    paths = ["layers", "layers.1", *(["head", "layers.0.up"] if orig else [])]
+    for path in paths:
+        part = model.module.get_submodule(path)
+        expected = true_norm(param.grad for param in twin.get_submodule(path).parameters())
+        with_gradients = [param for param in part.parameters() if param.grad is not None]
+        for given in (part, list(part.parameters()), with_gradients):
+            assert clip_grad_norm_(given, None).item() == near(expected), path
+            assert validate(given).ok, path
 
     unit = true_norm(param.grad for param in twin.layers[1].parameters())
-    assert clip_grad_norm_(model.layers[1], math.inf).item() == near(unit)
     subset = list(model.layers[1].parameters())
-    mark_sharded(subset, model.process_group)
-    assert validate(subset).ok
-    assert clip_grad_norm_(model, math.inf).item() == near(job.true_norm())
+    inside = snapshot(subset)
+    outside = snapshot(p for p in model.parameters() if not any(p is each for each in subset))
+    mark_sharded(subset, model.process_group)  # which says nothing new
+    assert clip_grad_norm_(model, None).item() == near(job.true_norm())
     assert clip_grad_norm_(subset, 0.01).item() == near(unit)
-    assert_clipped([pair for pair in before if any(pair[0] is p for p in subset)], unit, 0.01)
-    if orig:
-        mark_sharded(model.head, model.process_group)
-        head = true_norm(param.grad for param in twin.head.parameters())
-        assert clip_grad_norm_(model.head, math.inf).item() == near(head)
-    return "\n".join(dict.fromkeys(messages))
+    assert_clipped(inside, unit, 0.01)
+    assert_scaled(outside, 1)
+    if not orig:
+        return error_of(ValueError, clip_grad_norm_, model.head.parameters(), 0.1)
+    orphan = pickle.loads(pickle.dumps(model.head.weight))
+    return error_of(ValueError, clip_grad_norm_, orphan, 0.1)
 
 
-def test_parameters_without_their_unit_need_a_mark(ranks):
-    flat, original = (ranks(2, _without_the_unit, orig)[0] for orig in ("", "-orig"))
-    assert flat.startswith(original)
+def test_a_part_without_its_unit_gives_its_own_norm(ranks):
     assert_expected_inline(
-        flat,
+        "\n".join(ranks(2, _without_the_unit, orig)[0] for orig in ("", "-orig")),
         """\
-These parameters are FSDP1 shards, but not all of their model's, so the ranks may not be passing the same ones. Pass the FullyShardedDataParallel module itself. To clip a subset, first mark it with the group that it is sharded over, as in mark_sharded(subset, model.process_group).
-The weights of this Net lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).
-The weights of this Linear lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True and call mark_sharded(subset, model.process_group).""",
+The weights of this Linear lie in the flat parameter of an FSDP1 unit that was not given. Pass the FullyShardedDataParallel module itself. To clip a subset, wrap it as a unit of its own, or set use_orig_params=True.
+These parameters are FSDP1 shards, but no FullyShardedDataParallel module of this process holds them. Pass the module, or its parameters as they are now.""",
     )
+
+
+def _an_empty_list_for_several_models(device, groups):
+    mesh = mesh_of(device, replicate=2, shard=2)
+    other = {"process_group": mesh.get_group("shard")} if groups == "unlike" else {}
+    critic = FSDP(nn.Linear(2, 2).to(device), device_id=device, use_orig_params=True, **other)
+    actor = FSDP(nn.Linear(1, 1, False, device), device_id=device, use_orig_params=True)
+    actor(torch.full((1,), 3.0, device=device)).backward()
+    params = [param for param in actor.parameters() if param.grad is not None]
+    assert len(params) == (dist.get_rank() == 0) and critic.training
+    if groups == "alike":
+        assert clip_grad_norm_(params, 1.0).item() == near(3)
+    elif not params:
+        assert "any of several FSDP1 models" in error_of(ValueError, clip_grad_norm_, params, 1.0)
+
+
+@pytest.mark.parametrize("groups", ["alike", "unlike"])
+def test_a_rank_with_an_empty_list_joins_or_raises(ranks, groups):
+    ranks(4, _an_empty_list_for_several_models, groups)
+
+
+def _empty_and_frozen(device):
+    model = FSDP(nn.Linear(1, 1, False, device), device_id=device, use_orig_params=True)
+    model(torch.full((1,), 3.0, device=device)).backward()
+    gc.freeze()
+    with pytest.warns(UserWarning, match="undo gc.freeze"):
+        assert clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1.0) == 3
+
+
+def test_an_empty_list_joins_though_its_model_is_frozen(ranks):
+    ranks(2, _empty_and_frozen)
 
 
 def _expert_marks_say_nothing_of_fsdp1(device):
@@ -119,10 +145,11 @@ def _expert_marks_say_nothing_of_fsdp1(device):
     layer = nn.Linear(2, 2).to(device)
     mark_sharded(layer, dist.new_subgroups(2)[0])
     unit = FSDP(layer, job.model.experts.process_group, device_id=device, use_orig_params=True)
-    error_of(ValueError, clip_grad_norm_, [unit.weight], 1.0)
+    unit(torch.ones(2, device=device)).sum().backward()  # every element of the gradient is 1
+    assert clip_grad_norm_([unit.weight], None, 1) == 2 * 4
 
 
-def test_a_mark_made_before_wrapping_does_not_stand_in_for_the_unit(ranks):
+def test_a_mark_made_before_wrapping_adds_to_the_unit(ranks):
     ranks(4, _expert_marks_say_nothing_of_fsdp1)
 
 
@@ -158,10 +185,9 @@ def test_the_whole_list_of_a_root_finds_its_units(ranks, name, frozen_collector)
 def _root_without_weights(device):
     model = wrap(nn.Sequential(Block(), Block()).to(device), device)
     model(torch.ones(6, device=device)).sum().backward()
-    for unit in model.module:
-        error_of(ValueError, clip_grad_norm_, unit.parameters(), 1.0)
+    parts = [clip_grad_norm_(list(unit.parameters()), None).item() for unit in model.module]
     norm = clip_grad_norm_(list(model.parameters()), math.inf)
-    assert norm.item() == near(model.clip_grad_norm_(math.inf).item())
+    assert norm.item() == near(model.clip_grad_norm_(math.inf).item()) == math.hypot(*parts)
 
 
 def test_knowing_the_inner_units_does_not_end_the_search_for_their_root(ranks):
@@ -179,7 +205,7 @@ def _subset_over_tensor_parallelism(device):
     assert clip_grad_norm_(job.model, math.inf).item() == near(job.true_norm())
 
 
-def test_the_advised_mark_keeps_the_axis_of_tensor_parallelism(ranks):
+def test_a_mark_for_the_units_own_group_keeps_the_axis_of_tensor_parallelism(ranks):
     ranks(4, _subset_over_tensor_parallelism)
 
 
@@ -203,11 +229,11 @@ def test_a_mark_adds_to_what_the_unit_knows_and_never_replaces_it(ranks):
 
 def _norm_of_the_shards(device):
     params = list(build("fsdp1-full_shard", device).model.parameters())
-    with pytest.warns(UserWarning, match="norm of this rank's shards"):
-        assert get_total_norm(params).item() == near(true_norm(params))
+    assert "detach()" in error_of(ValueError, get_total_norm, params)
+    assert get_total_norm(param.detach() for param in params).item() == near(true_norm(params))
 
 
-def test_get_total_norm_warns_that_it_sees_only_local_shards(ranks):
+def test_get_total_norm_refuses_weights_of_which_it_sees_only_shards(ranks):
     ranks(2, _norm_of_the_shards)
 
 

@@ -11,7 +11,7 @@ from fsdp_clip import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 from ..support.layouts import build, mesh_of, shard, start, world_size
 from ..support.models import Net
-from ..support.oracle import assert_clipped, error_of, near, snapshot, true_norm
+from ..support.oracle import assert_clipped, assert_scaled, error_of, near, snapshot, true_norm
 from ..support.watch import Watch
 
 
@@ -25,9 +25,9 @@ def _left_unsharded(device, name, how):
         with torch.no_grad():
             job.loss(1)
     assert job.model.gain is not sharded[0]
-    with pytest.warns(UserWarning, match="pass the module"):
-        clip_grad_norm_(job.model.parameters(), math.inf)
     before = snapshot(sharded)
+    filtered = [param for param in job.model.parameters() if param.grad is not None]
+    assert "a filter by `.grad`" in error_of(RuntimeError, clip_grad_norm_, filtered, 0.1)
     assert clipper.clip_().total_norm.item() == near(job.true_norm())
     assert fsdp_clip.validate(job.model).ok
     assert clip_grad_norm_([job.model, *sharded], 0.1).item() == near(job.true_norm())
@@ -38,6 +38,55 @@ def _left_unsharded(device, name, how):
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp2-tp"])
 def test_a_module_that_shows_unsharded_parameters(ranks, name, how):
     ranks(world_size(name), _left_unsharded, name, how)
+
+
+def _parts_of_a_model(device):
+    job, other = build("fsdp2", device), build("fsdp2", device)
+    model, twin, shards = job.model, job.twins[0], list(job.model.parameters())
+    other.model.set_requires_gradient_sync(False)
+    other.backward()
+    job.backward().loss(1)
+    copies = [model.head.weight, model.layers[0].up.bias]
+    expected = true_norm([twin.head.weight.grad, twin.layers[0].up.bias.grad])
+    assert clip_grad_norm_(copies, None).item() == near(expected)
+    layers = near(true_norm(param.grad for param in twin.layers.parameters()))
+    assert clip_grad_norm_(model.layers.parameters(), None).item() == layers
+    assert clip_grad_norm_(torch.optim.SGD(model.layers.parameters()), None).item() == layers
+
+    model.reshard()  # the list outlasts the moment at which it was taken
+    meant = model.head.weight, model.layers[0].up.bias
+    rest = snapshot(param for param in shards if not any(param is each for each in meant))
+    before = snapshot(meant)
+    assert clip_grad_norm_(copies, 0.01).item() == near(expected)
+    assert_clipped(before, expected, 0.01)
+    assert_scaled(rest, 1)
+
+
+def test_a_list_stands_only_for_its_own_parameters(ranks):
+    ranks(2, _parts_of_a_model)
+
+
+def _stale_lists(device):
+    job = start(device)
+    unsharded = list(job.model.parameters())
+    fully_shard(job.model.layers[0], mesh=mesh_of(device, dp=2))
+    partly = list(job.model.parameters())
+    fully_shard(job.model.layers[1], mesh=mesh_of(device, dp=2))
+    fully_shard(job.model, mesh=mesh_of(device, dp=2))
+    replaced = list(job.model.parameters())
+    job.backward()
+    assert clip_grad_norm_(replaced, None).item() == near(job.true_norm())
+    job.model.zero_grad()
+    job.model.load_state_dict(job.model.state_dict(), assign=True)
+    before = snapshot(job.backward().model.parameters())
+    for given in (unsharded, partly, replaced, torch.optim.SGD(unsharded)):
+        assert "are stale" in error_of(RuntimeError, clip_grad_norm_, given, 0.1)
+    assert_scaled(before, 1)
+    assert clip_grad_norm_(list(job.model.parameters()), None).item() == near(job.true_norm())
+
+
+def test_a_list_whose_parameters_were_replaced_is_refused(ranks):
+    ranks(2, _stale_lists)
 
 
 def _half_of_a_unit(device):

@@ -98,7 +98,7 @@ def _as_released(device):
         assert torch.nn.utils.clip_grad_norm_(given, 1e9).item() == near(expected)
 
 
-def test_a_module_gives_a_plain_norm_and_a_whole_root_vouches_for_a_part_of_another(ranks):
+def test_a_module_gives_a_plain_norm_and_a_list_may_span_two_models(ranks):
     ranks(2, _as_released)
 
 
@@ -156,20 +156,20 @@ def test_a_patched_peer_may_be_as_slow_as_it_likes():
     run_ranks(2, _a_slow_peer, backend=None)
 
 
-def _filtered(device):
+def _a_part(device):
     job = build("fsdp1-full_shard-orig", device).backward()
-    before = snapshot(job.model.parameters())
+    part, twin = list(job.model.layers[0].up.parameters()), job.twins[0].layers[0].up
+    before, expected = snapshot(part), true_norm(param.grad for param in twin.parameters())
     with fsdp_clip.patch():
-        part = list(job.model.layers[0].up.parameters())
-        assert "FSDP1" in error_of(ValueError, torch.nn.utils.clip_grad_norm_, part, 0.1)
-    assert_scaled(before, 1)
+        assert torch.nn.utils.clip_grad_norm_(part, 0.01).item() == near(expected)
+    assert_clipped(before, expected, 0.01)
 
 
-def test_a_part_of_fsdp1s_parameters_is_refused(ranks):
-    ranks(2, _filtered)
+def test_a_part_of_fsdp1s_parameters_gives_its_own_norm(ranks):
+    ranks(2, _a_part)
 
 
-def _only_the_last_bias_trains(device, by):
+def _only_the_last_bias_trains(device, by, all_call):
     be_impatient()
     net = Net().requires_grad_(False)
     net.head.bias.requires_grad_(True)  # rank 1 holds all of it
@@ -177,18 +177,13 @@ def _only_the_last_bias_trains(device, by):
     job.model = wrap(job.model, device, use_orig_params=True)
     params = [param for param in job.backward().model.parameters() if by(param)]
     before, clip = snapshot(params), lambda: torch.nn.utils.clip_grad_norm_(params, 0.01)
-    if by is is_trainable:
-        assert "FSDP1" in error_of(ValueError, fsdp_clip.clip_grad_norm_, params, 0.01)
-        with fsdp_clip.patch():
-            assert clip().item() == near(job.true_norm())
-        assert_clipped(before, job.true_norm(), 0.01)
-        assert "FSDP1" in error_of(ValueError, fsdp_clip.clip_grad_norm_, params, 0.01)
-        return
-    assert len(params) == dist.get_rank()
+    assert len(params) == (1 if by is is_trainable else dist.get_rank())
     with fsdp_clip.patch():
-        if params:
-            assert "not by `.grad`" in error_of(ValueError, clip)
-    assert_scaled(before, 1)
+        if all_call:
+            assert clip().item() == near(job.true_norm())
+        elif params:
+            assert "also with an empty list" in error_of(ValueError, clip)
+    assert_clipped(before, job.true_norm(), 0.01 if all_call else math.inf)
 
 
 def is_trainable(param):
@@ -199,9 +194,11 @@ def has_a_gradient(param):
     return param.grad is not None
 
 
-@pytest.mark.parametrize("by", [is_trainable, has_a_gradient])
-def test_fsdp1s_trainable_parameters_work_and_their_look_alike_does_not_hang(ranks, by):
-    ranks(2, _only_the_last_bias_trains, by)
+@pytest.mark.parametrize(
+    ("by", "all_call"), [(is_trainable, True), (has_a_gradient, True), (has_a_gradient, False)]
+)
+def test_filtered_lists_of_fsdp1_work_and_a_rank_that_stays_away_is_no_hang(ranks, by, all_call):
+    ranks(2, _only_the_last_bias_trains, by, all_call)
 
 
 def _part_through_accelerate(device):

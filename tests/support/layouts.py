@@ -213,11 +213,11 @@ def _fsdp1_groups(device):
     return job
 
 
-def _with_experts(device, mesh, by_hand, **fields):
+def with_experts(device, mesh, by_hand, marks=True, **fields):
     job = start(device, Net(experts=mesh.size()), experts=mesh.size(), **fields)
     weight = distribute_tensor(job.model.experts.weight.detach(), mesh, [Shard(0)])
     job.model.experts.weight = nn.Parameter(weight.to_local() if by_hand else weight)
-    if by_hand:
+    if by_hand and marks:
         fsdp_clip.mark_sharded(job.model.experts, mesh)
     return job
 
@@ -226,7 +226,7 @@ def _with_experts(device, mesh, by_hand, **fields):
 @layout("experts-by-hand-fsdp2", 4, by_hand=True)
 def _experts_fsdp2(device, by_hand):
     mesh = mesh_of(device, edp=2, ep=2)
-    job = _with_experts(device, mesh["ep"], by_hand)
+    job = with_experts(device, mesh["ep"], by_hand)
     fully_shard(job.model.experts, mesh=mesh["edp"], shard_placement_fn=lambda _: Shard(1))
     shard(job.model, mesh_of(device, dp=4))
     return job
@@ -235,7 +235,7 @@ def _experts_fsdp2(device, by_hand):
 @layout("experts-by-hand-fsdp1", 4)
 def _experts_fsdp1(device):
     mesh = mesh_of(device, edp=2, ep=2)
-    job = _with_experts(device, mesh["ep"], by_hand=True)
+    job = with_experts(device, mesh["ep"], by_hand=True)
     job.model.experts = FSDP(job.model.experts, mesh["edp"].get_group(), device_id=device)
     job.model.layers[0] = FSDP(job.model.layers[0], device_id=device)
     plain = [p for p in job.model.parameters() if not hasattr(p, "_fsdp_flattened")]
@@ -248,7 +248,7 @@ def _experts_fsdp1(device):
 @layout("experts-dtensor-beside-fsdp1", 2, by_hand=False)
 @layout("experts-dtensor-without-tokens", 2, by_hand=False, idle_expert=0)
 def _experts_beside_fsdp1(device, by_hand, idle_expert=None):
-    job = _with_experts(device, mesh_of(device, ep=2), by_hand, idle_expert=idle_expert)
+    job = with_experts(device, mesh_of(device, ep=2), by_hand, idle_expert=idle_expert)
     job.model = wrap(job.model, device, ignored_modules=[job.model.experts])
     return job
 

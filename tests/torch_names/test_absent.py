@@ -142,6 +142,8 @@ def _plain_clips(job, name):
         "module": lambda limit: clip_grad_norm_(model, limit),
         "warm": lambda limit: clip_grad_norm_(model, limit),
         "parameters": lambda limit: clip_grad_norm_(model.parameters(), limit),
+        "saved": lambda limit: clip_grad_norm_(job.shards, limit),
+        "fresh": lambda limit: clip_grad_norm_(list(model.parameters()), limit),
         "track": lambda limit: GradClipper(model, limit, track="layers").clip_().total_norm,
     }
     with _warnings() as given:
@@ -154,6 +156,8 @@ def _after_a_forward(job, name):
     """fully_shard's root now shows its unsharded copies."""
     job.loss()
     with _warnings():
+        assert _clips(job, lambda limit: clip_grad_norm_(job.shards, limit), name)
+        _clips(job, lambda limit: clip_grad_norm_(list(job.model.parameters()), limit), name)
         if not _clips(job, lambda limit: clip_grad_norm_(job.model, limit), name):
             job.model.reshard()
             assert _clips(job, lambda limit: clip_grad_norm_(job.model, limit), name)
@@ -271,9 +275,8 @@ def test_no_lost_name_stops_the_clip_of_dtensors_or_replicas(
 )
 def test_fsdp1_refuses_only_where_its_layout_is_in_doubt(layout, world, with_features):
     refused, tried = run_ranks(world, _each_name, layout, _fsdp1_fields, with_features)[0]
-    assert refused.pop("_fsdp_flattened") == {"parameters"}
     assert {"params", "_param_extensions"} <= refused.keys() <= FLAT_LAYOUT
-    assert {"_is_root", "_post_backward_called", "_tensors", "training_state"} <= tried
+    assert {"_fsdp_flattened", "_post_backward_called", "_tensors", "training_state"} <= tried
 
 
 def _audited(device, owner, name):

@@ -256,9 +256,15 @@ def _fsdp1(device):
     assert fsdp1.any_unreduced([flat])
     job.loss().backward()
     assert not (fsdp1.any_unreduced([flat]) or fsdp1.busy_states([job.model]))
-    assert fsdp1.is_built(job.model) and fsdp1.may_be_root(job.model)
-    assert not fsdp1.may_be_root(job.model.layers[0])
+    assert fsdp1.is_built(job.model)
     assert fsdp1.shard_of(flat).data_ptr() == flat.data_ptr() and fsdp1.shard_of(flat) is not flat
+
+    job = build("fsdp1-shard_grad_op-orig", device)
+    flats, original = fsdp1.flats_of([job.model]), job.model.gain
+    assert not list(fsdp1.hidden_originals(flats))
+    job.loss()
+    view, hidden = next(fsdp1.hidden_originals(flats))
+    assert view is job.model.gain and hidden is original and fsdp1.flat_behind(view) is flats[0]
 
     unit = build("fsdp1-tp", device).model.layers[0]
     (flat,) = fsdp1.flats_of([unit])

@@ -318,7 +318,7 @@ def test_a_group_without_global_ranks_is_refused():
 def test_in_one_process(device):
     model = nn.Linear(3, 1).to(device)
     assert "watch_ranks needs the wrappers" in error_of(
-        ValueError, GradClipper, model.parameters(), 1.0, watch_ranks=True
+        ValueError, GradClipper, list(model.parameters()), 1.0, watch_ranks=True
     )
     model(torch.ones(3, device=device)).backward()
     plain = GradClipper(model, 9.0, blame=True).clip_()

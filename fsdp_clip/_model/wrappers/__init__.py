@@ -14,18 +14,28 @@ from .fully_shard import FullyShard, InsideFullyShard, units_around
 from .unreadable import Unreadable
 from .wrapper import Wrapper
 
-__all__ = ["FSDP1", "FullyShard", "Wrapper", "wrappers_among"]
+__all__ = ["DDP", "FSDP1", "FullyShard", "Wrapper", "kind_of", "wrappers_among", "wrappers_of"]
 
 _KINDS: tuple[type[Wrapper], ...] = (FullyShard, FSDP1, DDP)
 
 
-def wrappers_among(modules: list[nn.Module]) -> list[Wrapper]:
-    """One for each kind that has units among `modules`, and one for the units around them."""
+def kind_of(module: nn.Module) -> type[Wrapper] | None:
+    """The kind of wrapper of which `module` is a unit."""
+    return next((kind for kind in _KINDS if kind.is_unit(module)), None)
+
+
+def wrappers_of(modules: list[nn.Module], for_a_list: bool = False) -> list[Wrapper]:
+    """One for each kind that has units among `modules`."""
     wrappers: list[Wrapper] = []
     for kind in _KINDS:
         if units := [module for module in modules if isinstance(module, kind.UNIT)]:
-            wrappers.append(kind.of(units))
-    inside = set(map(id, modules))
+            wrappers.append(kind.of(units, for_a_list))
+    return wrappers
+
+
+def wrappers_among(modules: list[nn.Module]) -> list[Wrapper]:
+    """Those of a tree's own units, and one for the units of `fully_shard` around it."""
+    wrappers, inside = wrappers_of(modules), set(map(id, modules))
     try:
         if units := units_around(inside):
             wrappers.append(InsideFullyShard(units, inside))

@@ -14,7 +14,7 @@ from ..._ranks.layout import Layout
 from ..._torch import fsdp1
 from ..._torch.absent import needed_by
 from ..._torch.classes import FullyShardedDataParallel
-from ..marks import marks_of, union
+from ..marks import marks_by_name, marks_of, union
 from ..pieces import Home, Piece
 from ..placements import Layouts
 from .wrapper import SYNC_CHECK, Source, Wrapper
@@ -33,9 +33,50 @@ class FSDP1(Wrapper):
         self._have_originals = any(map(fsdp1.originals_of, self._flats))
         # Only `summon_full_params` takes one out of its table, and the tree is then made anew.
         self._unlisted_flats = fsdp1.flats_of([u for u in self.units if not _lists_its_flat(u)])
+        self.held = {id(param) for unit in units for param in self.managed_by(unit)}
 
-    def check_reduced(self, pipelined: bool) -> None:
-        check_reduced(self.units, self._flats)
+    @classmethod
+    def is_unit(cls, module: nn.Module) -> bool:
+        return isinstance(module, cls.UNIT) and fsdp1.is_built(module)
+
+    @staticmethod
+    @needed_by(_NORM, _CURE)
+    def managed_by(unit: Any) -> list[Tensor]:
+        flats = fsdp1.flats_of([unit])
+        found = [*flats, *(param for flat in flats for param in fsdp1.stand_ins(flat))]
+        return [param for param in found if isinstance(param, nn.Parameter)]
+
+    @staticmethod
+    @needed_by(_NORM, _CURE)
+    def trains_sharded_originals(unit: Any) -> bool:
+        originals = (fsdp1.originals_of(flat) or () for flat in fsdp1.flats_of([unit]))
+        trains = any(param.requires_grad for params in originals for param in params)
+        return trains and fsdp1.sharding_group(unit) is not None
+
+    def check_reduced(self) -> None:
+        try:
+            if fsdp1.any_unreduced(self._flats):
+                raise RuntimeError(
+                    "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
+                    "Clip after the backward that runs outside it."
+                )
+        except AttributeError as error:
+            warn_left_out(SYNC_CHECK, error.name)
+        try:
+            if states := fsdp1.busy_states(self.units):
+                raise RuntimeError(
+                    f"FSDP is in the state {min(states)}, where its gradients are not the "
+                    "reduced shards. Clip after backward has returned, outside summon_full_params."
+                )
+        except AttributeError as error:
+            check = "its check for a call inside a backward or summon_full_params"
+            warn_left_out(check, error.name)
+
+    def replaced_parameters(self) -> dict[int, Tensor]:
+        """Some strategies leave views of the gathered weights in the modules after a forward."""
+        if not self._have_originals:
+            return {}
+        return {id(view): param for view, param in fsdp1.hidden_originals(self._flats)}
 
     def unlisted_parameters(self) -> list[Tensor]:
         """The optimizer sees the originals' gradients, which may since have left the flat one."""
@@ -51,9 +92,10 @@ class FSDP1(Wrapper):
         for unit, flat in zip(self.units, self._flats, strict=True):
             unit_layout = _unit_layout(unit)
             for member in fsdp1.members_of(flat):
-                if id(member.parameter) not in unclaimed:  # another given module holds this unit
+                if id(member.parameter) not in unclaimed:  # not given, or already claimed
                     continue
                 home = homes.get(member.module, Home(0, "", ()))
+                by_name = marks_by_name(member.module).get(member.name, ())
                 layout = unit_layout
                 if member.spec is not None:
                     layout = _around(unit_layout, layouts.of(member.spec))
@@ -62,8 +104,8 @@ class FSDP1(Wrapper):
                     name=home.prefix + member.name,
                     owner=id(member.module),
                     layout=layout,
-                    marks=union(home.marks, marks_of(member.parameter)),
-                    fsdp1_unit=weakref.ref(unit),
+                    marks=union(home.marks, by_name, marks_of(member.parameter)),
+                    is_flattened=True,
                     span=member.span,
                 )
                 pieces.append(piece)
@@ -97,25 +139,6 @@ class FSDP1(Wrapper):
 def _has_gradient(ref: weakref.ref[Any]) -> bool:
     unit = ref()
     return unit is not None and any(map(fsdp1.has_gradient, fsdp1.flats_of([unit])))
-
-
-def check_reduced(units: list[Any], flats: list[Tensor]) -> None:
-    try:
-        if fsdp1.any_unreduced(flats):
-            raise RuntimeError(
-                "FSDP has not reduced these gradients: the last backward ran under no_sync(). "
-                "Clip after the backward that runs outside it."
-            )
-    except AttributeError as error:
-        warn_left_out(SYNC_CHECK, error.name)
-    try:
-        if states := fsdp1.busy_states(units):
-            raise RuntimeError(
-                f"FSDP is in the state {min(states)}, where its gradients are not the "
-                "reduced shards. Clip after backward has returned, outside summon_full_params."
-            )
-    except AttributeError as error:
-        warn_left_out("its check for a call inside a backward or summon_full_params", error.name)
 
 
 def _lists_its_flat(unit: Any) -> bool:

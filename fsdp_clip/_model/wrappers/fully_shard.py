@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
@@ -28,26 +29,38 @@ class FullyShard(Wrapper):
         fully_shard.require_records(self._groups)
         self._accumulating: list[Any] = []
         self._unsharded: list[Tensor] = []
+        self._unsharded_ids: set[int] = set()
         self._has_all_unsharded = False
 
     @classmethod
-    def of(cls, units: list[Any]) -> Wrapper:
+    def of(cls, units: list[Any], for_a_list: bool = False) -> Wrapper:
         try:
             return cls(units)
         except AttributeError as error:
             inner = dict.fromkeys(module for unit in units for module in unit.modules())
-            return Unreadable(list(inner), error.name)
+            return Unreadable([] if for_a_list else list(inner), error.name)
 
-    def _awaits_reduction(self) -> bool:
+    @staticmethod
+    def managed_by(unit: Any) -> list[Tensor]:
+        try:
+            return [each for each in fully_shard.managed_by(unit) if isinstance(each, Tensor)]
+        except AttributeError:
+            return list(unit.parameters())
+
+    def _follow_unsharded(self) -> None:
         if not self._has_all_unsharded:  # each is made in its first forward, and then stays
             found = fully_shard.unsharded_parameters(self._groups)
             made = [param for param in found if param is not None]
             if len(made) != len(self._unsharded):
                 self._accumulating = fully_shard.accumulating_parameters(self._groups)
-            self._unsharded, self._has_all_unsharded = made, len(made) == len(found)
+                self._unsharded, self._unsharded_ids = made, set(map(id, made))
+            self._has_all_unsharded = len(made) == len(found)
+
+    def _awaits_reduction(self) -> bool:
+        self._follow_unsharded()
         return fully_shard.await_reduction(self._groups, self._unsharded, self._accumulating)
 
-    def check_reduced(self, pipelined: bool) -> None:
+    def check_reduced(self) -> None:
         try:
             if self._awaits_reduction():
                 raise RuntimeError(self._why_unreduced())
@@ -73,6 +86,15 @@ class FullyShard(Wrapper):
     def replaced_parameters(self) -> dict[int, Tensor]:
         """After a forward, or without reshard_after_backward, a module shows gradless copies."""
         return {id(shown): sharded for shown, sharded in fully_shard.hidden_shards(self._groups)}
+
+    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
+        replaced = self.replaced_parameters()
+        with contextlib.suppress(AttributeError):  # `check_reduced` warns of that name
+            self._follow_unsharded()
+            if not self._unsharded_ids.isdisjoint(ids):
+                shards = fully_shard.shards_by_copy(self._groups)
+                replaced |= {key: shards[key] for key in ids if key in shards}
+        return replaced
 
     def require_for_closure(self) -> None:
         self._awaits_reduction()
@@ -119,8 +141,8 @@ class InsideFullyShard(Wrapper):
     def units(self) -> list[Any]:
         return [unit for unit in super().units if unit is not None]
 
-    def check_reduced(self, pipelined: bool) -> None:
-        FullyShard.of(self.units).check_reduced(pipelined)
+    def check_reduced(self) -> None:
+        FullyShard.of(self.units).check_reduced()
 
     def replaced_parameters(self) -> dict[int, Tensor]:
         return FullyShard.of(self.units).replaced_parameters()

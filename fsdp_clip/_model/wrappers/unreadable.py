@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._base.warn import warn_left_out
 from ..._torch import absent, modes
@@ -17,28 +17,37 @@ from .wrapper import SYNC_CHECK, Source, Wrapper
 
 
 class Unreadable(Wrapper):
-    """Its `units` are all the modules whose own parameters are in question."""
+    """Its `units` are all the modules whose own parameters are in question.
+
+    For a list it has none, as only the listed parameters are.
+    """
 
     def __init__(self, modules: list[nn.Module], lost: str | None) -> None:
         super().__init__(modules)
         self._lost = lost
 
-    def check_reduced(self, pipelined: bool) -> None:
-        if self._may_show_copies():
+    def check_reduced(self) -> None:
+        self._refuse_copies([p for module in self.units for p in module.parameters(recurse=False)])
+        warn_left_out(SYNC_CHECK, self._lost)
+
+    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
+        self._refuse_copies(params)
+        return {}
+
+    def _refuse_copies(self, params: list[Tensor]) -> None:
+        if self._may_be_copies(params):
             raise absent.refusal(
                 self._lost,
                 "finding the shards behind parameters without a gradient",
                 "call reshard() on each fully_shard module before the clip, or pass a "
                 "list(model.parameters()) that was taken before the first forward",
             )
-        warn_left_out(SYNC_CHECK, self._lost)
 
-    def _may_show_copies(self) -> bool:
+    def _may_be_copies(self, params: list[Tensor]) -> bool:
         """A copy has no gradient. It is plain, or on a smaller mesh than the shards are.
 
         So a DTensor is merely unused if another on its mesh has a gradient.
         """
-        params = [param for module in self.units for param in module.parameters(recurse=False)]
         with modes.no_overrides():
             idle = [param for param in params if param.requires_grad and param.grad is None]
             active = [param for param in params if param.grad is not None]

@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
 
 class Wrapper(ABC):
-    """All units of one kind in one tree.
+    """The units of one kind in one tree, or those that manage the parameters of a list.
 
     A unit is a module that knows something about its parameters that they do not know themselves.
     It may be the tree's root, so it is held weakly: see Note [A tree keeps nothing alive].
@@ -41,9 +41,18 @@ class Wrapper(ABC):
         self._units = list(map(weakref.ref, units))
 
     @classmethod
-    def of(cls, units: list[Any]) -> Wrapper:
+    def of(cls, units: list[Any], for_a_list: bool = False) -> Wrapper:
         """One of this kind, unless this torch does not let us read its units."""
         return cls(units)
+
+    @classmethod
+    def is_unit(cls, module: nn.Module) -> bool:
+        return isinstance(module, cls.UNIT)
+
+    @staticmethod
+    def managed_by(unit: Any) -> list[Tensor]:
+        """Its parameters, in every form that a list may have them."""
+        return list(unit.parameters())
 
     @property
     def units(self) -> list[Any]:
@@ -52,8 +61,12 @@ class Wrapper(ABC):
     # In every call
 
     @abstractmethod
-    def check_reduced(self, pipelined: bool) -> None:
-        """Raise if the gradients are not yet reduced. A pipeline's schedule may have seen to it."""
+    def check_reduced(self) -> None:
+        """Raise if the gradients are not yet reduced."""
+
+    def confirm_reduced(self, pipelined: bool) -> None:
+        """The same, where only the other ranks can tell. A call must do this exactly once."""
+        return
 
     def unlisted_parameters(self) -> list[Tensor]:
         """Parameters that the modules' tables may lack."""
@@ -62,6 +75,10 @@ class Wrapper(ABC):
     def replaced_parameters(self) -> dict[int, Tensor]:
         """Parameters, by the id of what the modules' tables hold in their place."""
         return {}
+
+    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
+        """The same for a list, which may have been taken while the modules showed other ones."""
+        return self.replaced_parameters()
 
     # When a plan is made
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from ..._engine.gradients import Gradients
-from ..._model.describe import describe
-from ..._model.model import Model
 from ..._torch import accelerator as accelerate
 from ..._torch import dtensor
-from ..calls import fsdp1_models
 from .call import Call
 
 TWICE = "its list has some parameters twice, so they count twice and are scaled twice."
@@ -18,9 +15,9 @@ def layout_cause(call: Call, gradients: Gradients) -> str | None:
     layouts = [section.layout for section in plan.sections]
     if model.selection.roots and any(len(layout.split) > 1 or layout.marked for layout in layouts):
         return "FSDP1's method reduces over one group, but this model is split over others too."
-    if any(piece.came_without_unit and piece.layout.split for piece in plan.pieces):
+    if model.tensors and any(piece.is_flattened and piece.layout.split for piece in plan.pieces):
         return "FSDP1's parameters are plain shards, so each rank measured only its own."
-    if len(model.parameters) < len(model.selection.tensors):
+    if len(model.parameters) < len(model.tensors):
         return TWICE
     if call.norm is not None:
         return None
@@ -32,31 +29,8 @@ def layout_cause(call: Call, gradients: Gradients) -> str | None:
     return None
 
 
-def is_patchable(call: Call, model: Model) -> bool:
-    """The patch cures only what it replaces, and only with a list that it accepts on every rank."""
-    if call.norm is not None:
-        return False
-    if call.accelerator is not None and fsdp1_models(call.accelerator):
-        return True
-    return bool(model.parameters) and not _is_a_part_of_fsdp1(model)
-
-
-def advice_for(call: Call, model: Model) -> str:
+def advice_for(call: Call) -> str:
     """What else it takes to call fsdp_clip in its place."""
-    advice = ""
     if call.accelerator is not None and accelerate.loss_scale(call.accelerator) != 1:
-        advice += " Before our function, call accelerator.unscale_gradients()."
-    if _is_a_part_of_fsdp1(model):
-        advice += (
-            " To clip only a part, pass the same list on every rank, after "
-            "fsdp_clip.mark_sharded(part, model.process_group)."
-        )
-    return advice
-
-
-def _is_a_part_of_fsdp1(model: Model) -> bool:
-    try:
-        describe(model)
-    except ValueError:
-        return True
-    return False
+        return " Before our function, call accelerator.unscale_gradients()."
+    return ""

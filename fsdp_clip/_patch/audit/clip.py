@@ -16,10 +16,10 @@ from ..._diagnose.unseen import unseen_weights
 from ..._engine.gradients import Gradients, named_gradients
 from ..._engine.measure import check_order
 from ..._engine.missed import out_of_sight
+from ..._model import search
 from ..._model.hidden import check_hidden_weights
 from ..._model.model import Model
 from ..._model.selection import Selection
-from ..._model.wrappers.fully_shard import FullyShard, units_around
 from ..._ranks.axis import axis_of, this_rank
 from ..._ranks.layout import UNSCOPED
 from ..._torch import accelerator as accelerate
@@ -77,15 +77,15 @@ class Clip:
 
     @entry_point
     def _look_at(self, call: Call, measured: Measured) -> None:
-        holding, selection = self._holding, Selection(call.items)
-        selection.source, selection.may_omit_frozen = call.source, True  # as under the patch
-        selection.tensors, copies = missed.with_shards_for_copies(selection.tensors)
+        holding, sources = self._holding, [] if call.source is None else [call.source]
+        items, copies = missed.with_shards_for_copies(call.items)
         self._find(*copies)
+        search.remember(sources)
+        selection = Selection(items)
+        selection.may_be_filtered = False  # an empty list has no all-reduce to join here
         model = Model(selection)
         check_hidden_weights(model)
-        FullyShard(units_around(set(map(id, selection.tensors)))).check_reduced(pipelined=False)
-        gradients = named_gradients(model, UNSCOPED, any_subset=True)
-        gradients.plan.check_absent_units()
+        gradients = named_gradients(model, UNSCOPED, checked=False)
         self._read_order(call, model, measured)
         check_order(gradients.plan.route, holding.order)
 
@@ -95,15 +95,16 @@ class Clip:
             self._left_out.take(model.parameters)
         if len(model.parameters) < len(selection.tensors):
             self._find(Finding(causes.TWICE))
-        unseen = [out_of_sight(gradients), *unseen_weights(selection, gradients.parameters)]
+        roots = [*selection.roots, *sources]
+        unseen = [out_of_sight(gradients), *unseen_weights(roots, gradients.parameters)]
         self._find(*signs, *(Finding(cause, cure="") for cause in unseen if cause))
         self._add_parts(gradients, self._loss_scales(call, gradients))
 
         holding.cause = holding.cause or causes.layout_cause(call, gradients)
         holding.is_16_bit |= bool(gradients.batches.dtypes & {torch.float16, torch.bfloat16})
-        lacks_parameters = signs or (copies and call.source is None)
-        holding.is_patchable = not lacks_parameters and causes.is_patchable(call, model)
-        holding.advice = causes.advice_for(call, model)
+        # The patch cures only what it replaces, and only with a list that it accepts.
+        holding.is_patchable = call.norm is None and not (signs or missed.FILTERED_COPIES in copies)
+        holding.advice = causes.advice_for(call)
 
     def _find(self, *findings: Finding) -> None:
         self._holding.findings = list(dict.fromkeys([*self._holding.findings, *findings]))[:4]

@@ -26,7 +26,7 @@ _COPIES = Finding(
     "after a forward, fully_shard shows copies of its parameters that have no gradient.",
     is_certain=True,
 )
-_FILTERED_COPIES = Finding(
+FILTERED_COPIES = Finding(
     "fully_shard is showing copies that have no gradient, and the list lacks their originals."
 )
 _STALE = (
@@ -52,7 +52,7 @@ def with_shards_for_copies(params: list[Any]) -> tuple[list[Any], list[Finding]]
     given = set(map(id, meant))
     for root in units:
         if not given.isdisjoint(map(id, root.parameters())) and _hides_a_whole_unit(root, given):
-            return meant, [_FILTERED_COPIES]
+            return meant, [FILTERED_COPIES]
     return meant, []
 
 

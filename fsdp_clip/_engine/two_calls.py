@@ -1,0 +1,95 @@
+"""Refuse a clip by a norm that `get_total_norm` cannot have measured whole.
+
+A gradient shows neither FSDP1 nor a mark, and after a forward FSDP hides some gradients. Scripts
+make up for that by hand between the two calls, so only a result that is untouched is refused.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.memory import is_ordinary
+from .._model.pieces import Piece
+from .._ranks import exchange
+from .._ranks.layout import UNSCOPED
+from .._ranks.route import route_for
+from .._torch import groups, modes
+from .._torch.tensors import version_of
+from .gradients import Gradients
+
+
+class _Measurement(NamedTuple):
+    version: int
+    value: Tensor  # a copy, as a collective changes a tensor without a new version
+    order: float
+    shards: dict[int, int]  # by the address of each local tensor: into how many it was split
+
+
+# By the result's storage, which its views share.
+_results: weakref.WeakKeyDictionary[Any, _Measurement] = weakref.WeakKeyDictionary()
+
+
+def remembered(result: Tensor, measured: Gradients, order: float) -> Tensor:
+    """`result`, or a copy of it, which `check_norm` will know."""
+    if not groups.is_started() or modes.fake_mode():
+        return result
+    with torch.inference_mode(False):  # or it would count no versions
+        result, value = result.clone(), result
+    shards = {
+        tensor.data_ptr(): count
+        for section, count in ((each, each.layout.shards) for each in measured.plan.sections)
+        for tensor in map(measured.tensors.__getitem__, section.indices)
+        if tensor is not None and is_ordinary(tensor)
+    }
+    _results[result.untyped_storage()] = _Measurement(version_of(result), value, order, shards)
+    return result
+
+
+def check_norm(gradients: Gradients, norm: Tensor) -> None:
+    """The ranks that share the gradients raise together, so this may communicate and sync."""
+    measurement = _results.get(norm.untyped_storage()) if type(norm) is Tensor else None
+    if measurement is None or version_of(norm) != measurement.version:
+        return
+    model, plan = gradients.model, gradients.plan
+    has_marks = any(layout.marked for layout in plan.layouts)
+    has_flat_shards = any(map(_is_flat_shard, plan.pieces)) or (
+        model.owners.flattened and any(layout.split for layout in plan.layouts)
+    )
+    if not (has_marks or has_flat_shards or model.replaced):
+        return
+
+    hidden = set(map(id, model.replaced.values()))
+    was_left_out = was_local = False
+    for piece, grad in zip(plan.pieces, gradients.tensors, strict=True):
+        if grad is not None and is_ordinary(grad) and grad.numel():
+            shards = measurement.shards.get(grad.data_ptr())
+            if hidden and id(model.parameters[piece.position]) in hidden:
+                was_left_out |= shards is None
+            if piece.layout.marked or _is_flat_shard(piece):
+                was_local |= shards != piece.layout.shards
+    value, before = norm.item(), measurement.value.item()
+    was_changed = value != before and not math.isnan(before)
+
+    route = route_for(plan.layouts, UNSCOPED)
+    hops = route.hops(gradients.device, (*route.by_row, *route.common))
+    facts = exchange.largest([was_left_out, was_local, was_changed, value, -value], hops).tolist()
+    was_left_out, was_local, was_changed, highest, negated_lowest = facts
+    # An all-reduce by hand may have changed nothing: the maxima were equal, or all norms are 0.
+    is_right_anyway = highest == -negated_lowest and (measurement.order == math.inf or not highest)
+    if was_left_out or (was_local and not (was_changed or is_right_anyway)):
+        cause = "FSDP has hidden some of them since the last forward"
+        if not was_left_out:
+            cause = "it cannot see that FSDP1 or a mark splits them over ranks"
+        raise ValueError(
+            f"get_total_norm has not measured these gradients whole, as {cause}. Call "
+            "clip_grad_norm_(model, max_norm) in place of the two calls."
+        )
+
+
+def _is_flat_shard(piece: Piece) -> bool:
+    return piece.is_flattened and bool(piece.layout.split)

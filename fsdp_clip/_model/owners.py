@@ -1,0 +1,243 @@
+"""The models and the wrappers around parameters that were given without them.
+
+Note [The index of owners]
+  The first call with an unknown parameter searches for its model, and enters all of that model's
+  parameters in an index, by their ids. Later calls, with any list of them, only look them up.
+  An id can come back for another parameter. So an entry ends with its model, and all end when a
+  module is sharded or marked. The index holds modules and wrappers weakly, and no parameter.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._ranks.axis import world_size
+from .._torch import fsdp1, fully_shard, groups
+from . import marks, search
+from .wrappers import DDP, FSDP1, Wrapper, kind_of, wrappers_of
+
+ATTRIBUTE = "_fsdp_clip_wrappers"
+_MOST_KEPT, _MOST_UNOWNED = 64, 2**16
+
+
+class Owners(NamedTuple):
+    """It must not outlive the call."""
+
+    models: Sequence[nn.Module] = ()  # the outermost modules, in the order of their parameters
+    wrappers: Sequence[Wrapper] = ()  # of the units that manage any of the parameters
+    other_wrappers: Sequence[Wrapper] = ()  # of those models' other units
+    marked: Sequence[nn.Module] = ()  # the models that have marks
+    flattened: Sequence[nn.Module] = ()  # those that have units of FSDP1
+    has_unowned: bool = False  # no module holds some of the parameters
+    key: Hashable = None  # for a plan
+    weak: WeakOwners | None = None  # which may be kept
+
+
+NO_OWNERS = Owners()
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    """Parameters that have the same owners share one."""
+
+    models: tuple[weakref.ref[nn.Module], ...]
+    units: tuple[weakref.ref[nn.Module], ...]
+
+    def is_dead(self) -> bool:
+        return any(ref() is None for ref in self.models + self.units)
+
+
+_UNOWNED = _Entry((), ())
+
+
+class _KeptWrappers(deque[list[Wrapper]]):
+    """They hold their units' records, so they live on their model, as a `Tree` does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, ()
+
+
+class WeakOwners:
+    """Those of all lists whose parameters have these entries."""
+
+    def __init__(self, entries: Sequence[_Entry]) -> None:
+        self._entries = entries
+        self._gather()
+
+    def _gather(self) -> None:
+        entries = self._entries
+        models = _alive(dict.fromkeys(ref for entry in entries for ref in entry.models))
+        managing = set(_alive(ref for entry in entries for ref in entry.units))
+        wrappers, others, marked, flattened = [], [], [], []
+        for model in models:
+            modules = search.modules_in([model])
+            units = [module for module in modules if kind_of(module)]
+            own = wrappers_of([unit for unit in units if unit in managing], for_a_list=True)
+            rest = wrappers_of([unit for unit in units if unit not in managing], for_a_list=True)
+            _keep_on(model, own + rest)
+            wrappers += own
+            others += rest
+            if any(map(marks.has_marks, modules)):
+                marked.append(model)
+            if FSDP1 in map(kind_of, units):
+                flattened.append(model)
+        self._refs = [_weak(each) for each in (models, wrappers, others, marked, flattened)]
+        self._has_unowned = _UNOWNED in entries
+        # A plan has read the models, and the groups of DDP. All else shows in the parameters.
+        replicating = [unit for each in wrappers if isinstance(each, DDP) for unit in each.units]
+        self._key = _weak([*models, *replicating])
+
+    def get(self) -> Owners | None:
+        """None if a model has died."""
+        fields: list[list[Any]] = [[ref() for ref in refs] for refs in self._refs]
+        if [each for field in fields for each in field if each is None]:
+            if any(map(_Entry.is_dead, self._entries)):
+                return None
+            self._gather()  # a model has dropped these wrappers for newer ones
+            return self.get()
+        models, wrappers, others, marked, flattened = fields
+        return Owners(
+            models, wrappers, others, marked, flattened, self._has_unowned, self._key, self
+        )
+
+
+class _Index:
+    def __init__(self) -> None:
+        self.version = _version()
+        self.entries: dict[Hashable, _Entry] = {}
+        self.flattened: set[int] = set()  # the ids that FSDP1 had tagged when they were entered
+        self.kept: dict[tuple[Any, ...], WeakOwners] = {}  # by the entries of a list
+
+    def find(self, keys: Iterable[Hashable]) -> Owners | None:
+        kept = self.kept.get(tuple(dict.fromkeys(map(self.entries.get, keys))))
+        return kept.get() if kept else None
+
+    def keep(self, keys: list[Hashable]) -> Owners:
+        entries = tuple(dict.fromkeys(map(self.entries.__getitem__, keys)))
+        for old in list(self.kept)[:-_MOST_KEPT]:
+            self.kept.pop(old, None)
+        kept = self.kept[entries] = WeakOwners(entries)
+        return kept.get() or NO_OWNERS
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self.entries and not self.entries[key].is_dead()
+
+    def learn(self, params: list[Tensor], models: list[nn.Module]) -> None:
+        """`models` are those that hold any of `params`."""
+        self._forget(set(map(weakref.ref, models)))
+        owners: dict[int, tuple[dict[Any, None], dict[Any, None]]] = {}
+        for model in models:
+            for module in search.modules_in([model]):
+                kind = kind_of(module)
+                for param in search.held_by(module):
+                    around, _ = owners.setdefault(id(param), ({}, {}))
+                    around[weakref.ref(model)] = None
+                    if hasattr(param, fsdp1.FLATTENED):
+                        self.flattened.add(id(param))
+                for param in kind.managed_by(module) if kind else ():
+                    _, units = owners[id(param)]
+                    units[weakref.ref(module)] = None
+        shared: dict[Any, _Entry] = {}
+        self.entries |= dict.fromkeys(map(id, params), _UNOWNED)
+        for key, (around, units) in owners.items():
+            both = tuple(around), tuple(units)
+            self.entries[key] = shared.setdefault(both, _Entry(*both))
+        self.flattened.update(id(param) for param in params if hasattr(param, fsdp1.FLATTENED))
+
+    def _forget(self, models: set[weakref.ref[nn.Module]]) -> None:
+        """What was known of these models, of dead ones, and of an empty list."""
+        entries = list(self.entries.values())
+        old = {each for each in set(entries) if each.is_dead() or models.intersection(each.models)}
+        if entries.count(_UNOWNED) > _MOST_UNOWNED:
+            old.add(_UNOWNED)
+        self.entries = {
+            key: entry
+            for key, entry in self.entries.items()
+            if isinstance(key, int) and entry not in old
+        }
+        self.flattened.intersection_update(self.entries)
+
+
+def _version() -> object:
+    return marks.version(), fully_shard.newest_unit()
+
+
+_index = _Index()
+
+
+def _current_index() -> _Index:
+    global _index
+    if _index.version != _version():
+        _index = _Index()
+    return _index
+
+
+def owners_of(params: list[Tensor], ids: list[int], has_flattened: bool) -> Owners:
+    """`ids` are those of `params`. `has_flattened` says that FSDP1 may have tagged some."""
+    index = _current_index()
+    tagged = {id(p) for p in params if hasattr(p, fsdp1.FLATTENED)} if has_flattened else set()
+    newly_tagged = tagged - index.flattened  # FSDP1 has since wrapped them where they were
+    if not newly_tagged and (owners := index.find(ids)):
+        return owners
+
+    # No module holds any other tensor for good, but FSDP1 may show a view of its flat parameter.
+    params = [each for each in map(fsdp1.flat_behind, params) if isinstance(each, nn.Parameter)]
+    if newly_tagged or not all(map(index.knows, map(id, params))):
+        index.learn(params, _models_holding(params))
+    return index.find(map(id, params)) or index.keep(list(map(id, params)))
+
+
+def owners_of_an_empty_list(pipelined: bool) -> Owners:
+    """The models of which a filter by `.grad` may leave one rank nothing, and the others some."""
+    index, key = _current_index(), ("empty", groups.epoch())
+    if not index.knows(key):
+        models = _models_with_originals()
+        # An empty stage, or a job under fully_shard, is not worth undoing the user's gc.freeze().
+        if not (models or pipelined or search.sharded_modules()) and search.unfreeze():
+            models = _models_with_originals()
+        index.entries[key] = _Entry(_weak(models), ()) if models else _UNOWNED
+    return index.find([key]) or index.keep([key])
+
+
+def _models_holding(params: list[Tensor]) -> list[nn.Module]:
+    wanted = set(map(id, params))
+    tagged = {id(param) for param in params if hasattr(param, fsdp1.FLATTENED)}
+    modules = search.sharded_modules()
+    is_enough = wanted <= _held_by(modules) and set(modules).issuperset(search.remembered())
+    if tagged or not (is_enough or world_size() == 1):
+        modules = search.all_modules()
+    if not tagged <= _held_by(m for m in modules if kind_of(m) is FSDP1) and search.unfreeze():
+        modules = search.all_modules()
+    holders = [module for module in modules if not wanted.isdisjoint(_held_by([module]))]
+    return search.outermost_around(holders, modules)
+
+
+def _models_with_originals() -> list[nn.Module]:
+    modules = search.all_modules()
+    units = [m for m in modules if kind_of(m) is FSDP1 and FSDP1.trains_sharded_originals(m)]
+    return search.outermost_around(units, modules)
+
+
+def _held_by(modules: Iterable[nn.Module]) -> set[int]:
+    return {id(param) for module in modules for param in search.held_by(module)}
+
+
+def _keep_on(model: nn.Module, wrappers: list[Wrapper]) -> None:
+    if wrappers:
+        if not isinstance(vars(model).get(ATTRIBUTE), _KeptWrappers):
+            vars(model)[ATTRIBUTE] = _KeptWrappers(maxlen=_MOST_KEPT)
+        vars(model)[ATTRIBUTE].append(wrappers)
+
+
+def _weak(objects: Iterable[Any]) -> tuple[weakref.ref[Any], ...]:
+    return tuple(map(weakref.ref, objects))
+
+
+def _alive(refs: Iterable[weakref.ref[nn.Module]]) -> list[nn.Module]:
+    return [module for ref in refs if (module := ref()) is not None]

@@ -104,12 +104,16 @@ def adagc_on_dtensors(workload, clips):
     return Contender("AdaGC on DTensors", clip, workload)
 
 
+def whole(norm):
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
 def torch_peer(workload, order=2.0):
     """It always gets a ready list, which is its fastest form."""
 
     def clip(limit):
         norm = torch.nn.utils.clip_grad_norm_(workload.parameters, limit, order, foreach=True)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        return whole(norm)
 
     return Contender("torch", clip, workload, order)
 
@@ -135,6 +139,56 @@ def tiny_module(models):
     tiny = models.fsdp2()
     first = ours(tiny, True)
     return Case([first, torch_peer(tiny), fsdp1_peer(models.fsdp1()), *other_kernels(first)])
+
+
+def tiny_spellings(models):
+    """The model under its other names. torch gets the generator, as in most scripts."""
+    tiny = models.fsdp2()
+    optimizer = torch.optim.SGD(tiny.parameters)
+
+    def spelled(name, given, clip=fsdp_clip.clip_grad_norm_, **options):
+        return Contender(name, lambda limit: whole(clip(given(), limit, **options)), tiny)
+
+    return Case(
+        [
+            spelled("parameters()", tiny.model.parameters, **_groups()),
+            spelled("torch", tiny.model.parameters, torch.nn.utils.clip_grad_norm_, foreach=True),
+            spelled("an optimizer", lambda: optimizer, **_groups()),
+        ]
+    )
+
+
+def multiplied(models, size):
+    """Dividing by a token count. The limit and the norm are converted, for the checks."""
+    workload = models.fsdp2() if size == "tiny" else models.large()
+    factor = torch.full((), 0.5, device=workload.batch.device)
+    layer = next(workload.model.children())
+
+    def folded(limit, multiply_by=factor):
+        options = {"multiply_by": multiply_by, **_groups()}
+        return fsdp_clip.clip_grad_norm_(workload.parameters, limit / 2, **options) * 2
+
+    def by_hand(limit):
+        grads = [param.grad for param in workload.parameters]
+        norm = whole(torch.nn.utils.get_total_norm(grads, foreach=True))
+        scale = factor * (limit / 2 / (norm * factor + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([grad.to_local() for grad in grads], scale)
+        return norm
+
+    plain = ours(workload, name="without a factor")
+
+    def in_a_loop(limit):
+        for param in workload.parameters:
+            param.grad.mul_(factor)
+        return plain.clip(limit / 2) * 2
+
+    named = {
+        "multiply_by": folded,
+        "folded in by hand": torch.no_grad()(by_hand),
+        "a loop, then ours": in_a_loop,
+        "a mapping": functools.partial(folded, multiply_by={workload.model: factor, layer: 1.0}),
+    }
+    return Case([*(Contender(name, call, workload) for name, call in named.items()), plain])
 
 
 def tiny_clipper(models):
@@ -296,6 +350,8 @@ def with_experts(models):
 SPEED = {
     "tiny-list": tiny_list,
     "tiny-module": tiny_module,
+    "tiny-spellings": tiny_spellings,
+    "tiny-multiplied": functools.partial(multiplied, size="tiny"),
     "tiny-clipper": tiny_clipper,
     "tiny-fsdp1": tiny_fsdp1,
     "tiny-fsdp1-orig": functools.partial(tiny_fsdp1, use_orig_params=True),
@@ -308,6 +364,7 @@ SPEED = {
     "tiny-training": functools.partial(whole_step, size="tiny"),
     "large": large,
     "large-clips": functools.partial(large, clips=True),
+    "large-multiplied": functools.partial(multiplied, size="large"),
     "large-inf": functools.partial(large, order=math.inf),
     "large-bf16": functools.partial(large, dtype=torch.bfloat16),
     "large-adagc": large_adagc,

@@ -1,5 +1,6 @@
 """Fine-tune a causal language model on a text file, with fully_shard and a guarded step.
 
+The loss is summed over tokens, and the clip divides by their number in the same pass.
 Needs the `finetune` extra. Run it again with more --steps to resume from its checkpoint.
 
 torchrun --standalone --nproc-per-node 2 examples/finetune.py my_text.txt --lora 8
@@ -12,7 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from tiny_transformer import finish, loss_of, say, start
+import torch.nn.functional as F
+from tiny_transformer import finish, say, start
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -117,21 +119,25 @@ def main():
     for step in range(checkpoints.resume() + 1, args.steps + 1):
         # Batches and dropout follow from the step, so a resumed run repeats the unbroken one.
         torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
-        total = torch.zeros((), device=device)
+        totals = torch.zeros(2, device=device)  # of the losses, and of the tokens
         for part in range(args.accumulation):
             starts = torch.randint(len(tokens) - args.context, (args.batch_size, 1))
             rows = tokens[starts + torch.arange(args.context + 1)].to(device)
             model.set_requires_gradient_sync(part == args.accumulation - 1)
             logits = model(input_ids=rows[:, :-1], use_cache=False).logits
-            loss = loss_of(logits, rows[:, 1:]) / args.accumulation
+            targets = rows[:, 1:].flatten()
+            loss = F.cross_entropy(logits.flatten(0, 1), targets, reduction="sum")
             loss.backward()
-            total += loss.detach()
-        result = clipper.step(optimizer)
+            totals[0] += loss.detach()
+            totals[1] += len(targets)
+        dist.all_reduce(totals)
+        summed_loss, count = totals
+        # fully_shard has averaged the gradients over the ranks, where we want their sum.
+        result = clipper.step(optimizer, multiply_by=dist.get_world_size() / count)
         if result.skipped:
             say(f"step {step} was skipped\n{clipper.explain(top=5)}")
         optimizer.zero_grad()
-        dist.all_reduce(total)
-        mean = total.item() / dist.get_world_size()
+        mean = (summed_loss / count).item()
         say(f"step {step:4}  loss {mean:.4f}  norm {result.total_norm.item():.4f}")
         if step % args.save_every == 0 or step == args.steps:
             checkpoints.save(step)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from .integrations.training import save_a_tiny_model
 from .support.harness import ROOT, run_command
-from .support.oracle import near
+from .support.oracle import near, true_norm
 from .support.scripts import fork_script
 
 sys.path.append(str(ROOT / "examples"))
@@ -96,14 +97,44 @@ def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
     assert [path.name for path in (tmp_path / "b").iterdir()] == ["step-4"]
 
 
+@pytest.mark.parametrize("name", ["tiny", "distilbert/distilgpt2"])
+def test_finetuning_has_the_norms_of_an_unsharded_run(tmp_path, name):
+    transformers = pytest.importorskip("transformers")
+    if name == "tiny":
+        save_a_tiny_model(name := tmp_path / "model")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    (tmp_path / "text.txt").write_text(text := "one two three four two ? one one four " * 9)
+    options = "--model", name, "--context", 8, "--steps", 3, "--checkpoints", tmp_path / "saved"
+    output = fork_script(2, "examples/finetune.py", tmp_path / "text.txt", *options)
+    shutil.rmtree(tmp_path / "saved")
+
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"])
+    optimizer, expected = torch.optim.AdamW(model.parameters(), 5e-5), []
+    for step in (1, 2, 3):
+        for rank in (0, 1):
+            torch.manual_seed(2 * step + rank)  # for the same batches and dropout
+            for _ in range(2):
+                rows = tokens[torch.randint(len(tokens) - 8, (2, 1)) + torch.arange(9)]
+                logits = model(input_ids=rows[:, :-1], use_cache=False).logits
+                (tiny_transformer.loss_of(logits, rows[:, 1:]) / 4).backward()
+        # torch's own float32 norm is too inexact on a large embedding.
+        expected.append(true_norm(param.grad for param in model.parameters()))
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, torch.tensor(expected[-1]))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert numbers("norm", output) == near(expected, 1e-4)
+
+
 def test_the_benchmark_reports_each_contender(tmp_path):
     options = "--seconds", 0, "--megabytes", 1, "--backend", "gloo", "--json", tmp_path / "out.json"
     names = ["tiny-list", "large-clips", "tiny-adagc", "plain-module", "real-fsdp1"]
     if torch.__version__ >= "2.7":
         names.append("real")
-    fork_script(
-        2, "benchmarks/run.py", *names, "large-blame", "--layers", 2, "--tokens", 4, *options
-    )
+    others = "large-blame", "tiny-spellings", "tiny-multiplied"
+    fork_script(2, "benchmarks/run.py", *names, *others, "--layers", 2, "--tokens", 4, *options)
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]
     for name in names:
         ours, peer, *_, floor = cases[name]
@@ -111,6 +142,7 @@ def test_the_benchmark_reports_each_contender(tmp_path):
         assert floor["contender"] == "floor"
         assert ours["collectives"] == (name != "plain-module") and ours["error"] < 1e-5
         assert peer["cpu_milliseconds"] > 0 and peer["milliseconds"] > 0
+    assert all(row["error"] < 1e-5 for name in others[1:] for row in cases[name])
     assert cases["tiny-adagc"][2]["collectives"] == 2 * 9
     assert [row["contender"] for row in cases["large-blame"]] == ["GradClipper", "blame=True"]
 

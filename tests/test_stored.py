@@ -234,3 +234,31 @@ def test_the_classes_that_trainers_store_by_their_own_files():
     for name in ("AdaGC", "AutoClip", "Sigmas", "ZClip"):
         stored_as = f"fsdp_clip._rules.{name.lower()}:{name}"
         assert pkgutil.resolve_name(stored_as) is getattr(fsdp_clip, name)
+
+
+def _marks_of_the_third_release(device):
+    def count(params):
+        for param in params:
+            param.grad = torch.ones_like(param)
+        return fsdp_clip.clip_grad_norm_(params, None, 1)
+
+    loaded = torch.load(FOLDER.with_name("release_3") / "marks.pt", weights_only=False)
+    assert count(loaded["shards"]) == 8  # FSDP1's, whose unit was not stored
+    model = loaded["model"]
+    assert count(list(model.parameters())) == 2 + 2 * 10 + 2 * 3 + 1
+    fsdp_clip.mark_sharded(model.one.weight, dist.group.WORLD)  # its module knew nothing of it
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert count(list(model.parameters())) == 2 + 2 * 10 + 2 * 3 + 1
+
+
+def test_marks_of_the_third_release_hold_and_last():
+    run_ranks(2, _marks_of_the_third_release)
+
+
+def test_a_clipper_of_an_optimizer_follows_it_also_after_pickling():
+    first, second = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([first])
+    optimizer, clipper = pickle.loads(pickle.dumps((optimizer, GradClipper(optimizer, None))))
+    optimizer.add_param_group({"params": [second]})
+    fill([param for group in optimizer.param_groups for param in group["params"]], 6)
+    assert clipper.step(optimizer).total_norm == 6

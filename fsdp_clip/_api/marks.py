@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -129,11 +130,14 @@ class _Marking:
             )
         places = search.places_of([param for param in params if isinstance(param, nn.Parameter)])
         held = {id(place.param) for place in places}
-        if search.are_frozen([param for param in params if id(param) not in held]):
+        loose = [param for param in params if id(param) not in held]
+        if search.are_frozen(loose):
             raise ValueError(
                 "gc.freeze() hides the module of this parameter, so its mark would not last. Mark "
                 "the module, with `exclude` for its replicas, or mark before gc.freeze()."
             )
+        if loose:
+            _awaiting_a_module().update(map(id, loose))
         for param in params:
             yield param, None, self._mark_for(param)
         for param, module, name in places:
@@ -141,6 +145,21 @@ class _Marking:
 
     def _mark_for(self, param: Tensor) -> str:
         return self._exclusion if id(param) in self._excluded else self._mark
+
+
+@functools.cache
+def _awaiting_a_module() -> set[int]:
+    """The ids of parameters that were marked outside any module. The first to get one is told."""
+    waiting: set[int] = set()
+
+    def on_registration(module: nn.Module, name: str, param: Tensor) -> None:
+        if id(param) in waiting and marks.marks_of(param):
+            waiting.remove(id(param))
+            marks.write([(module, name, marks.marks_of(param))])
+            search.remember([module])
+
+    nn.modules.module.register_module_parameter_registration_hook(on_registration)
+    return waiting
 
 
 def _extended(owner: object, name: str | None, mark: str, axis: Axis) -> Marks:

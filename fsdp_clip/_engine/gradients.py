@@ -144,6 +144,8 @@ def fetch(model: Model, grads: list[Any] | None = None) -> Fetched:
     elif grads is None:
         with modes.no_overrides():
             grads = [param.grad for param in model.parameters]
+    if not any(model.specs) and set(map(type, grads)) == {Tensor}:
+        return Fetched(list(grads), [], {})
     shards = dtensor.shards_placed_as(grads, model.specs)
     fetched = Fetched(shards, [], {})
     if set(map(type, shards)) != {Tensor}:

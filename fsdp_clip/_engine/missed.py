@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -51,9 +52,10 @@ def check_missing(gradients: Gradients, pipelined: bool) -> None:
 
 def _warn_of_empty(model: Model, pipelined: bool) -> None:
     selection = model.selection
-    if selection.was_used_up:
+    may_be_empty = pipelined or model.owners.flattened  # a stage, or what a filter leaves a rank
+    if selection.was_used_up or (selection.is_generator and not may_be_empty):
         warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
-    elif not (pipelined or model.owners.flattened):  # a stage, or a filter, may leave a rank none
+    elif not may_be_empty:
         warn_once(f"No gradient to clip: `parameters` is empty. {_CURE}")
 
 
@@ -107,23 +109,27 @@ def found_nothing(gradients: Gradients, pipelined: bool) -> bool:
 
 
 def _are_stale(gradients: Gradients, has_none: bool) -> bool:
-    """Whether parameters that no module holds have heirs, of their shapes, with gradients."""
-    model = gradients.model
-    if not (has_none or model.owners.has_unowned):
+    """Whether parameters that no module holds all have heirs, of their shapes, that are in use.
+
+    A single one may well be of the user's own, and match another by chance.
+    """
+    model, plan = gradients.model, gradients.plan
+    if plan.has_loose_parameters or not (has_none or model.owners.has_unowned):
         return False
     idle = [p for p in _idle_parameters(gradients) if isinstance(p, nn.Parameter)]
-    idle = [param for param in idle if param.requires_grad]
-    if has_none:  # nothing in the list may lead to its model any more
-        held = {id(place.param) for place in search.places_of(idle)}
-        orphans = [param for param in idle if id(param) not in held]
+    orphans = [param for param in idle if param.requires_grad]
+    modules = search.modules_in(model.owners.models)
+    if has_none and len(orphans) > 1:  # nothing in the list may lead to its model any more
+        held = {id(place.param) for place in search.places_of(orphans)}
+        orphans = [param for param in orphans if id(param) not in held]
         modules = search.all_modules() if orphans and not search.are_frozen(orphans) else []
-    else:
-        orphans, modules = idle, search.modules_in(model.owners.models)
     current = {id(param): param for module in modules for param in search.held_by(module)}
-    shapes = {param.shape for param in orphans if id(param) not in current}
-    for key in map(id, model.parameters):
-        current.pop(key, None)
-    return any(param.grad is not None and param.shape in shapes for param in current.values())
+    shapes = Counter(param.shape for param in orphans if id(param) not in current)
+    given = set(map(id, model.parameters))
+    heirs = [param for key, param in current.items() if key not in given and param.shape in shapes]
+    have_heirs = shapes.total() > 1 and shapes <= Counter(param.shape for param in heirs)
+    plan.has_loose_parameters = bool(shapes) and not have_heirs
+    return have_heirs and bool(_with_gradients(heirs))
 
 
 def check_filter(model: Model) -> None:
@@ -131,18 +137,19 @@ def check_filter(model: Model) -> None:
 
     It has all the gradients that its models show, and lacks those that they hide.
     """
-    if not model.selection.may_be_filtered:
-        return
     models, wrappers = model.owners.models, model.owners.other_wrappers
+    may_hide = wrappers or model.replaced or not model.parameters
+    if not (may_hide and model.selection.may_be_filtered):
+        return
     if not model.parameters:
         models, wrappers = [], [*wrappers, FullyShard.of(search.sharded_units())]
     hidden = [param for each in wrappers for param in each.replaced_parameters().values()]
-    if not (hidden := [*hidden, *model.replaced.values()]):
+    hidden += model.replaced.values()
+    if not _with_gradients(hidden):
         return
     given = set(map(id, model.parameters))
-    lacking = _with_gradients(hidden)
-    shown = _with_gradients(param for each in models for param in each.parameters())
-    if lacking and given.isdisjoint(map(id, hidden)) and shown <= given:
+    shown = (param for each in models for param in each.parameters())
+    if given.isdisjoint(map(id, hidden)) and _with_gradients(shown) <= given:
         raise RuntimeError(
             "This list has all the gradients that the model shows, but since its last forward "
             "FSDP hides others, which a filter by `.grad` leaves out. Pass the modules that you "

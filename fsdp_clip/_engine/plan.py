@@ -44,6 +44,7 @@ class Plan:
     Attributes:
         own_count: The first so many pieces are clipped. The rest are an optimizer's outsiders.
         has_seen_gradients: A call under this plan has had some.
+        has_loose_parameters: One has looked in vain for the model of some that have none.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Plan:
         multiplied: Sequence[nn.Module] = (),
     ) -> None:
         self.layouts = _distinct_layouts(model, pieces, measures=scope is not None)
-        self.has_seen_gradients = False
+        self.has_seen_gradients = self.has_loose_parameters = False
         self.has_partial = any(layout.partial for layout in self.layouts)
         self.route = route_for(self.layouts if scope else [], scope or UNSCOPED)
 

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 import weakref
+from bisect import bisect_right
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels.memory import is_ordinary
+from .._kernels.batch import Form
+from .._kernels.memory import form_of
 from .._model.pieces import Piece
 from .._ranks import exchange
 from .._ranks.layout import UNSCOPED
@@ -27,7 +30,15 @@ class _Measurement(NamedTuple):
     version: int
     value: Tensor  # a copy, as a collective changes a tensor without a new version
     order: float
-    shards: dict[int, int]  # by the address of each local tensor: into how many it was split
+    # The stretches of memory that were read: their starts, their sizes, and into how many shards
+    # their tensors were taken to be split.
+    stretches: list[tuple[int, int, int]]
+
+    def shards_at(self, address: int) -> int | None:
+        """`stretches` must have been sorted."""
+        index = bisect_right(self.stretches, address, key=itemgetter(0))
+        start, size, shards = self.stretches[index - 1] if index else (0, 0, 0)
+        return shards if address < start + size else None
 
 
 # By the result's storage, which its views share.
@@ -40,20 +51,26 @@ def remembered(result: Tensor, measured: Gradients, order: float) -> Tensor:
         return result
     with torch.inference_mode(False):  # or it would count no versions
         result, value = result.clone(), result
-    shards = {
-        tensor.data_ptr(): count
-        for section, count in ((each, each.layout.shards) for each in measured.plan.sections)
-        for tensor in map(measured.tensors.__getitem__, section.indices)
-        if tensor is not None and is_ordinary(tensor)
-    }
-    _results[result.untyped_storage()] = _Measurement(version_of(result), value, order, shards)
+    stretches: list[tuple[int, int, int]] = []
+    for batch in measured.batches.items:
+        if batch.form is not Form.OTHER:
+            shards = batch.layout.shards
+            stretches += [(each.data_ptr(), each.nbytes, shards) for each in batch.tensors]
+    _results[result.untyped_storage()] = _Measurement(_version(result), value, order, stretches)
     return result
+
+
+def _version(norm: Tensor) -> int:
+    try:
+        return version_of(norm)
+    except AttributeError:  # the value tells too, at the price of a host sync
+        return 0
 
 
 def check_norm(gradients: Gradients, norm: Tensor) -> None:
     """The ranks that share the gradients raise together, so this may communicate and sync."""
     measurement = _results.get(norm.untyped_storage()) if type(norm) is Tensor else None
-    if measurement is None or version_of(norm) != measurement.version:
+    if measurement is None or _version(norm) != measurement.version:
         return
     model, plan = gradients.model, gradients.plan
     has_marks = any(layout.marked for layout in plan.layouts)
@@ -63,12 +80,14 @@ def check_norm(gradients: Gradients, norm: Tensor) -> None:
     if not (has_marks or has_flat_shards or model.replaced):
         return
 
+    measurement.stretches.sort()
     hidden = set(map(id, model.replaced.values()))
     was_left_out = was_local = False
     for piece, grad in zip(plan.pieces, gradients.tensors, strict=True):
-        if grad is not None and is_ordinary(grad) and grad.numel():
-            shards = measurement.shards.get(grad.data_ptr())
-            if hidden and id(model.parameters[piece.position]) in hidden:
+        if grad is not None and grad.numel():
+            is_known = form_of(grad) is not Form.OTHER
+            shards = measurement.shards_at(grad.data_ptr()) if is_known else None
+            if is_known and hidden and id(model.parameters[piece.position]) in hidden:
                 was_left_out |= shards is None
             if piece.layout.marked or _is_flat_shard(piece):
                 was_local |= shards != piece.layout.shards

@@ -30,7 +30,7 @@ class Signature(NamedTuple):
     as_values: bool
     trees: list[int]
     owners: object
-    marked_owners: list[object]
+    marked_owners: object
     ids: list[int] | None
     placements: object
     marks: list[marks.Marks] | None
@@ -89,7 +89,10 @@ class Model:
         self.owners, self._finds_owners = NO_OWNERS, finds_owners
         listed = self._read_modules(checked) if selection.roots else self.tensors
         self._take(listed, outsiders)
-        if finds_owners and not as_values and groups.is_started():
+        has_bare = self.tensors or self.own_count < len(self.parameters) or not selection.roots
+        if finds_owners and not as_values and (has_bare or self._may_be_flattened()):
+            if not groups.is_started():
+                return
             if self.parameters:
                 self._read_owners(listed, outsiders, checked)
             elif checked and selection.may_be_filtered and world_size() > 1:
@@ -103,12 +106,14 @@ class Model:
         if not self.as_values and len(known) < len(params):
             params = list({id(param): param for param in params}.values())
         self.own_count = len(params)
-        if others := {id(param): param for param in outsiders if id(param) not in known}:
+        if outsiders and not known.issuperset(map(id, outsiders)):
+            others = {id(param): param for param in outsiders if id(param) not in known}
             params = [*params, *others.values()]
             self._ids += others
         self.parameters: list[Tensor] = params
 
-        self.specs = dtensor.specs_of(params)
+        self._types = set(map(type, params))
+        self.specs = dtensor.specs_of(params, self._types)
         # Our marks are attributes. So is what FSDP1 and DDP leave on the plain tensors they make.
         if all(self.specs):
             is_marked = any(map(hasattr, params, repeat(marks.ATTRIBUTE)))
@@ -152,13 +157,14 @@ class Model:
         if self.replaced:
             self._take(listed, outsiders)
 
+    def _may_be_flattened(self) -> bool:
+        """Whether a unit of FSDP1 may lie around the given modules. Its views are bare tensors."""
+        if fsdp1.FLATTENED in self._attributes or Tensor in self._types:
+            return not all(map(isinstance, self.selection.roots, repeat(FSDP1.UNIT)))
+        return False
+
     def _flattened_elsewhere(self) -> list[Tensor]:
-        """The parameters whose unit of FSDP1 lies around the given modules."""
-        params = self.parameters
-        if fsdp1.FLATTENED not in self._attributes and Tensor not in map(type, params):
-            return []
-        if all(isinstance(root, FSDP1.UNIT) for root in self.selection.roots):
-            return []
+        params = self.parameters if self._may_be_flattened() else []
         held = set().union(*[each.held for each in self.wrappers if isinstance(each, FSDP1)])
         return [p for p in params if id(p) not in held and fsdp1.is_view_of_flat(p)]
 
@@ -196,7 +202,7 @@ class Model:
             self.as_values,
             [tree.serial for tree in self.trees],
             owners.key,
-            list(map(contents_of, owners.marked)),
+            owners.marked and list(map(contents_of, owners.marked)),
             self._ids if has_places else None,
             placements_of(self.specs),
             own_marks,

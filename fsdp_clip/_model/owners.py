@@ -3,8 +3,9 @@
 Note [The index of owners]
   The first call with an unknown parameter searches for its model, and enters all of that model's
   parameters in an index, by their ids. Later calls, with any list of them, only look them up.
-  An id can come back for another parameter. So an entry ends with its model, and all end when a
-  module is sharded or marked. The index holds modules and wrappers weakly, and no parameter.
+  An id can come back for another parameter. So an entry ends with its model, all end when a module
+  is sharded or marked, and each call checks that its first parameter is still where it was. The
+  index holds modules and wrappers weakly, and no parameter.
 """
 
 from __future__ import annotations
@@ -13,12 +14,14 @@ import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .._ranks.axis import world_size
 from .._torch import fsdp1, fully_shard, groups
+from .._torch.modules import parameters_of
 from . import marks, search
 from .wrappers import DDP, FSDP1, Wrapper, kind_of, wrappers_of
 
@@ -87,7 +90,9 @@ class WeakOwners:
                 marked.append(model)
             if FSDP1 in map(kind_of, units):
                 flattened.append(model)
-        self._refs = [_weak(each) for each in (models, wrappers, others, marked, flattened)]
+        fields: list[list[Any]] = [models, wrappers, others, marked, flattened]
+        self._refs = _weak(chain(*fields))
+        self._slices = list(starmap(slice, pairwise(accumulate(map(len, fields), initial=0))))
         self._has_unowned = _UNOWNED in entries
         # A plan has read the models, and the groups of DDP. All else shows in the parameters.
         replicating = [unit for each in wrappers if isinstance(each, DDP) for unit in each.units]
@@ -95,24 +100,26 @@ class WeakOwners:
 
     def get(self) -> Owners | None:
         """None if a model has died."""
-        fields: list[list[Any]] = [[ref() for ref in refs] for refs in self._refs]
-        if [each for field in fields for each in field if each is None]:
+        alive = _alive(self._refs)
+        if len(alive) < len(self._refs):
             if any(map(_Entry.is_dead, self._entries)):
                 return None
             self._gather()  # a model has dropped these wrappers for newer ones
             return self.get()
-        models, wrappers, others, marked, flattened = fields
+        models, wrappers, others, marked, flattened = map(alive.__getitem__, self._slices)
         return Owners(
             models, wrappers, others, marked, flattened, self._has_unowned, self._key, self
         )
 
 
 class _Index:
-    def __init__(self) -> None:
-        self.version = _version()
+    def __init__(self, version: object) -> None:
+        self.version = version
         self.entries: dict[Hashable, _Entry] = {}
+        self.holders: dict[int, weakref.ref[nn.Module]] = {}  # the module that showed each
         self.flattened: set[int] = set()  # the ids that FSDP1 had tagged when they were entered
         self.kept: dict[tuple[Any, ...], WeakOwners] = {}  # by the entries of a list
+        self.by_list: dict[int, WeakOwners] = {}  # by the hash of its ids, which is faster still
 
     def find(self, keys: Iterable[Hashable]) -> Owners | None:
         kept = self.kept.get(tuple(dict.fromkeys(map(self.entries.get, keys))))
@@ -120,16 +127,27 @@ class _Index:
 
     def keep(self, keys: list[Hashable]) -> Owners:
         entries = tuple(dict.fromkeys(map(self.entries.__getitem__, keys)))
-        for old in list(self.kept)[:-_MOST_KEPT]:
-            self.kept.pop(old, None)
+        if len(self.kept) > _MOST_KEPT:
+            self.kept.clear()
         kept = self.kept[entries] = WeakOwners(entries)
         return kept.get() or NO_OWNERS
 
     def knows(self, key: Hashable) -> bool:
         return key in self.entries and not self.entries[key].is_dead()
 
+    def check(self, key: int) -> None:
+        """Drop the entry for this id if its parameter is no longer in its module."""
+        if (holder := self.holders.get(key)) is None:
+            return
+        if (module := holder()) is not None and key in map(id, parameters_of(module).values()):
+            return
+        if key not in _held_by(_alive(self.entries[key].units)):
+            del self.entries[key], self.holders[key]
+            self.by_list.clear()
+
     def learn(self, params: list[Tensor], models: list[nn.Module]) -> None:
         """`models` are those that hold any of `params`."""
+        self.by_list.clear()
         self._forget(set(map(weakref.ref, models)))
         owners: dict[int, tuple[dict[Any, None], dict[Any, None]]] = {}
         for model in models:
@@ -138,13 +156,16 @@ class _Index:
                 for param in search.held_by(module):
                     around, _ = owners.setdefault(id(param), ({}, {}))
                     around[weakref.ref(model)] = None
+                    self.holders[id(param)] = weakref.ref(module)  # the innermost comes last
                     if hasattr(param, fsdp1.FLATTENED):
                         self.flattened.add(id(param))
                 for param in kind.managed_by(module) if kind else ():
                     _, units = owners[id(param)]
                     units[weakref.ref(module)] = None
         shared: dict[Any, _Entry] = {}
-        self.entries |= dict.fromkeys(map(id, params), _UNOWNED)
+        for key in set(map(id, params)) - owners.keys():
+            self.entries[key] = _UNOWNED
+            self.holders.pop(key, None)
         for key, (around, units) in owners.items():
             both = tuple(around), tuple(units)
             self.entries[key] = shared.setdefault(both, _Entry(*both))
@@ -162,28 +183,32 @@ class _Index:
             if isinstance(key, int) and entry not in old
         }
         self.flattened.intersection_update(self.entries)
+        self.holders = {key: ref for key, ref in self.holders.items() if key in self.entries}
 
 
-def _version() -> object:
-    return marks.version(), fully_shard.newest_unit()
-
-
-_index = _Index()
+_index = _Index(None)
 
 
 def _current_index() -> _Index:
     global _index
-    if _index.version != _version():
-        _index = _Index()
+    if _index.version != (version := (marks.version(), fully_shard.newest_unit())):
+        _index = _Index(version)
     return _index
 
 
 def owners_of(params: list[Tensor], ids: list[int], has_flattened: bool) -> Owners:
     """`ids` are those of `params`. `has_flattened` says that FSDP1 may have tagged some."""
-    index = _current_index()
+    index, key = _current_index(), hash((has_flattened, *ids))
+    index.check(ids[0])
+    if (kept := index.by_list.get(key)) and (owners := kept.get()):
+        return owners
+
     tagged = {id(p) for p in params if hasattr(p, fsdp1.FLATTENED)} if has_flattened else set()
     newly_tagged = tagged - index.flattened  # FSDP1 has since wrapped them where they were
-    if not newly_tagged and (owners := index.find(ids)):
+    if not newly_tagged and (owners := index.find(ids)) and owners.weak:
+        if len(index.by_list) > _MOST_KEPT:
+            index.by_list.clear()
+        index.by_list[key] = owners.weak
         return owners
 
     # No module holds any other tensor for good, but FSDP1 may show a view of its flat parameter.
@@ -239,5 +264,5 @@ def _weak(objects: Iterable[Any]) -> tuple[weakref.ref[Any], ...]:
     return tuple(map(weakref.ref, objects))
 
 
-def _alive(refs: Iterable[weakref.ref[nn.Module]]) -> list[nn.Module]:
-    return [module for ref in refs if (module := ref()) is not None]
+def _alive(refs: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [each for ref in refs if (each := ref()) is not None]

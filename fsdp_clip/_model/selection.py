@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat
 from types import GeneratorType
 from typing import Any
 
@@ -27,6 +28,7 @@ class Selection:
     """
 
     def __init__(self, parameters: Parameters, as_modules: bool = True) -> None:
+        self.is_generator = isinstance(parameters, GeneratorType)
         self.was_used_up = isinstance(parameters, GeneratorType) and parameters.gi_frame is None
         self.roots: list[nn.Module] = []
         self.optimizers: list[Any] = []
@@ -43,9 +45,12 @@ class Selection:
         return self.bare_tensors
 
     def _add(self, given: Any) -> None:
-        if self._as_modules and (module := module_behind(given)) is not None:
-            given = module
-        if isinstance(given, nn.Module):
+        if type(given) is GeneratorType and self._as_modules:
+            module = module_behind(given)
+            given = given if module is None else module
+        if type(given) is list:  # the usual case, which need not meet the slow checks below
+            self._add_each(given)
+        elif isinstance(given, nn.Module):
             if given not in self.roots:
                 self.roots.append(given)
         elif isinstance(given, Tensor):
@@ -65,7 +70,7 @@ class Selection:
             )
 
     def _add_each(self, items: list[Any]) -> None:
-        if all(issubclass(kind, Tensor) for kind in set(map(type, items))):
+        if all(map(issubclass, set(map(type, items)), repeat(Tensor))):
             self.bare_tensors += items
         else:
             for item in items:

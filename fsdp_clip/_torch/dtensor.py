@@ -47,9 +47,9 @@ def local_of(tensor: Tensor) -> Tensor:
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
-def specs_of(tensors: Sequence[Any]) -> list[Any]:
-    """The spec of each DTensor among `tensors`, and None for the rest."""
-    types = set(map(type, tensors))
+def specs_of(tensors: Sequence[Any], types: set[type] | None = None) -> list[Any]:
+    """The spec of each DTensor among `tensors`, and None for the rest. `types` are theirs."""
+    types = types or set(map(type, tensors))
     if types <= _ALREADY_LOCAL:
         return [None] * len(tensors)
     try:

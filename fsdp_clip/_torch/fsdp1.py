@@ -52,13 +52,15 @@ def flat_behind(tensor: Tensor) -> Tensor:
 
 
 def hidden_originals(flats: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    """What a module shows in place of an original, and that original. A unit hides all or none."""
-    for flat in [flat for flat in flats if flat._params]:
+    """What a module shows in place of an original, and that original."""
+    for flat in flats:
+        # This only saves time: a unit keeps its views from a forward until its backward.
+        views = getattr(flat, "_tensors", None)
+        if not flat._params or (views and views[0] is None):
+            continue
         for info, original in zip(flat._param_infos, flat._params, strict=True):
-            shown = info.module._parameters.get(info.param_name, original)
-            if shown is original:
-                break
-            yield shown, original
+            if (shown := info.module._parameters.get(info.param_name, original)) is not original:
+                yield shown, original
 
 
 def flats_of(units: list[Any]) -> list[Tensor]:

@@ -73,6 +73,64 @@ def test_one_graph_gives_the_eager_result(ranks, name, form, backend):
     ranks(world_size(name), _one_graph, name, form, backend)
 
 
+def _multiplied(device, backend):
+    job = build("fsdp2", device)
+    optimizer, twin = torch.optim.SGD(job.model.parameters()), job.twins[0]
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def clip(tokens):
+        first = clip_grad_norm_(optimizer, None, multiply_by=2 / tokens)
+        factors = {job.model: 3.0, job.model.head: 1 / tokens}
+        return first, clip_grad_norm_(job.model, 0.01, multiply_by=factors)
+
+    counters.clear()
+    for step in range(3):
+        job.backward(step)
+        first, second = clip(torch.tensor(step + 4.0, device=device))
+        assert first.item() == near(job.true_norm() * 2 / (step + 4))
+        for name, param in twin.named_parameters():
+            param.grad *= 6 / (step + 4) ** (1 + name.startswith("head"))
+        assert second.item() == near(job.true_norm())
+        assert true_norm(p.grad.full_tensor() for p in job.model.parameters()) == near(0.01, 1e-4)
+    assert graphs() == 1
+
+    of_a_list = torch.compile(
+        lambda: clip_grad_norm_(optimizer, 1.0), fullgraph=True, backend=backend
+    )
+    of_a_list()
+    job.model.set_requires_gradient_sync(False)
+    job.loss().backward()
+    assert "has not reduced" in error_of(RuntimeError, of_a_list)
+
+
+@traces
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_multiply_by_and_an_optimizer_break_no_graph(ranks, backend):
+    ranks(2, _multiplied, backend)
+
+
+def _two_calls_on_marked_experts(device, backend):
+    job = build("experts-by-hand-fsdp2", device).backward()
+    params = list(job.model.parameters())
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def clip(correct):
+        norm = fsdp_clip.get_total_norm([param.grad for param in params])
+        fsdp_clip.clip_grads_with_norm_(params, 0.01, correct(norm))
+
+    before, true = snapshot(params), job.true_norm()
+    assert "has not measured" in error_of(ValueError, clip, lambda norm: norm)
+    assert_scaled(before, 1)
+    clip(lambda norm: norm * 0 + true)
+    assert_clipped(before, true, 0.01)
+
+
+@traces
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_norm_that_is_not_whole_is_refused_in_a_graph_too(ranks, backend):
+    ranks(4, _two_calls_on_marked_experts, backend)
+
+
 @traces
 def test_a_second_run_on_uneven_shards_does_not_get_another_ranks_cached_graph(tmp_path):
     for _ in range(2):

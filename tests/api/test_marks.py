@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import itertools
 import math
 
 import pytest
@@ -82,7 +83,11 @@ def _lasting(device, marked, sharding):
 
     if sharding == "before":
         shard()
-    if marked == "parameter":
+    if marked == "before its module":
+        weight = nn.Parameter(model.expert.weight.detach())
+        mark_sharded(weight, mesh["ep"])
+        model.expert.weight = weight
+    elif marked == "parameter":
         mark_sharded(model.expert.weight, mesh["ep"])
     else:
         mark_sharded(model.expert, mesh["ep"], exclude=model.expert.bias)
@@ -103,10 +108,29 @@ def _lasting(device, marked, sharding):
         assert _count([model.expert.weight]) == 16 and _count([model.expert.bias]) == 2
 
 
-@pytest.mark.parametrize("sharding", [None, "before", "after"])
-@pytest.mark.parametrize("marked", ["parameter", "module"])
+@pytest.mark.parametrize(
+    ("marked", "sharding"),
+    [
+        *itertools.product(["parameter", "module"], [None, "before", "after"]),
+        ("before its module", "after"),
+    ],
+)
 def test_marks_last_however_the_model_is_then_named(ranks, marked, sharding):
     ranks(4, _lasting, marked, sharding)
+
+
+def _ids_that_come_back(device):
+    """Each copy is likely to get the ids of the parameters that the load has just freed."""
+    model = nn.Linear(4, 2, bias=False, device=device)
+    mark_sharded(model.weight, dist.group.WORLD)
+    for _ in range(5):
+        assert _count(list(model.parameters())) == 16
+        copies = [_assign(model)] + [copy.deepcopy(model) for _ in range(8)]
+        assert {_count(list(each.parameters())) for each in copies[::-1]} == {16}
+
+
+def test_a_copy_is_not_taken_for_the_model_whose_ids_it_has_got(ranks):
+    ranks(2, _ids_that_come_back)
 
 
 def _frozen(device):

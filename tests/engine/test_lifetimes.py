@@ -222,6 +222,29 @@ def test_only_a_bare_list_of_a_frozen_fsdp1_model_unfreezes_the_heap(given):
     run_ranks(2, _frozen_heap, given)
 
 
+def _searches(device, name):
+    job, searches, get_objects = build(name, device), [], gc.get_objects
+    gc.get_objects = lambda *args: searches.append(None) or get_objects(*args)
+    clip_grad_norm_(job.backward().model, 1.0)
+    clip_grad_norm_(job.model.parameters(), 1.0)
+    assert not searches
+    for step in range(3):
+        job.backward(step).loss()
+        params = list(job.model.parameters())
+        perturbation = torch.ones(1, requires_grad=True)
+        perturbation.sum().backward()
+        for given in (params, params[step:], perturbation):
+            clip_grad_norm_(given, 1.0)
+    return len(searches)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("fsdp2", 0), ("fsdp1-shard_grad_op-orig", 1), ("ddp", 1)]
+)
+def test_lists_search_the_heap_once_and_never_under_fully_shard(name, count):
+    assert run_ranks(2, _searches, name) == [count] * 2
+
+
 def _collections_in_a_call(device):
     mesh, params = mesh_of(device, dp=2), []
     for buffer in torch.ones(40, 100, 2).unbind():
@@ -253,7 +276,7 @@ def test_only_the_documented_searches_touch_the_collector_and_nothing_reads_raw_
                 uses.add((path.name, f"gc.{node.attr}"))
         assert not re.search(r"\bctypes\b|from gc import", path.read_text())
     assert uses == {
-        ("heap.py", "gc.get_objects"),  # for FSDP1's units, and for the audit
+        ("heap.py", "gc.get_objects"),  # for the modules of a list, and for the audit
         ("heap.py", "gc.get_freeze_count"),
         ("search.py", "gc.unfreeze"),
     }

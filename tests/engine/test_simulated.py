@@ -75,6 +75,35 @@ def test_no_sync_one_all_reduce_and_operators_that_do_not_grow(order):
     alone(_warm_calls, order)
 
 
+def _multiplied(_):
+    with simulate(rank=5, dp=4, tp=2) as (device, mesh, slices):
+        model, factor = _model(device, mesh, slices, 3), torch.ones((), device=device)
+        clipper = GradClipper(model, ZClip(), track="layers")
+
+        def passes(watch):
+            """How many elements the kernels read, and how many they write."""
+            return [
+                sum(t.numel() for name, args, _ in watch.calls if name == kernel for t in args[0])
+                for kernel in ("_foreach_norm", "_foreach_mul_")
+            ]
+
+        for call in (clipper.clip_, lambda **options: clip_grad_norm_(model, 1.0, **options)):
+            with Watch(keep=True) as plain:
+                call()
+            for multiply_by in (0.5, factor, {model: factor, model[0]: 0.5, model[1]: factor}):
+                with Watch(keep=True) as watch:
+                    call(multiply_by=multiply_by)
+                assert watch.syncs == watch.dtensor_calls == 0
+                assert watch.summary() == plain.summary() and passes(watch) == passes(plain) > [
+                    0,
+                    0,
+                ]
+
+
+def test_multiply_by_adds_no_pass_no_collective_and_no_sync():
+    alone(_multiplied)
+
+
 def _foreach_lists(_, order):
     with simulate(dp=2) as (device, _, _):
 

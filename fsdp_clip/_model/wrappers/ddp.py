@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._base import devices
 from ..._base.warn import warn_left_out
-from ..._kernels.general import plain_norm
+from ..._kernels.foreach import at_least_float32
 from ..._ranks import collectives, exchange
 from ..._ranks.axis import axis_of
 from ..._ranks.layout import Layout
@@ -123,10 +124,12 @@ def _compare_replicas(ddp: DistributedDataParallel) -> None:
             "no_grad(), and under Join the ranks cannot compare them. Clip right after the "
             "backward that runs outside no_sync()."
         )
-    axis, wide = axis_of(ddp.process_group), devices.widest(ddp.device)
+    axis = axis_of(ddp.process_group)
     grads = [local_of(p.grad) for p in internals.averaged_by(ddp) if p.grad is not None]
-    norms = [devices.move(plain_norm(grad.to_dense(), 2, wide), ddp.device) for grad in grads]
-    norm = torch.linalg.vector_norm(torch.stack(norms)).item() if norms else 0.0
+    values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+    norms = [vector_norm(each, dtype=at_least_float32(each.dtype)) for each in values]
+    norms = [devices.move(norm, ddp.device) for norm in norms]
+    norm = vector_norm(torch.stack(norms)).item() if norms else 0.0
     norm = norm if math.isfinite(norm) else -1.0  # a sync gives a NaN to all
     hop = axis, collectives.device_for(axis, ddp.device, ddp.device.type, ddp.device.index)
     highest, negated_lowest = exchange.largest([norm, -norm], [hop]).tolist()

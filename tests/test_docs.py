@@ -133,7 +133,8 @@ def tokens(device, _):
     names |= {"clipper": fsdp_clip.GradClipper(job.model, 1.0), "dp_group": dist.group.WORLD}
     yield names
     job.twins[0](torch.cat(by_rank[0] + by_rank[1])).backward()
-    assert names["result"].total_norm.item() == near(job.true_norm())
+    norm = names["norm"] if "norm" in names else names["result"].total_norm
+    assert norm.item() == near(job.true_norm())
 
 
 @contextlib.contextmanager

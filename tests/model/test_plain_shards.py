@@ -32,6 +32,7 @@ def _split(device, wrapper):
     for call in (
         lambda: clip_grad_norm_(job.model, 0.1),
         lambda: clip_grad_norm_(job.model.parameters(), 0.1),
+        lambda: clip_grad_norm_(list(job.model.parameters()), 0.1),
         GradClipper(job.model, 0.1).clip_,
         lambda: validate(job.model),
     ):

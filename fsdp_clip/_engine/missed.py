@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._base.warn import warn_once
 from .._model import search
@@ -117,7 +118,7 @@ def _are_stale(gradients: Gradients, has_none: bool) -> bool:
     if plan.has_loose_parameters or not (has_none or model.owners.has_unowned):
         return False
     idle = [p for p in _idle_parameters(gradients) if isinstance(p, nn.Parameter)]
-    orphans = [param for param in idle if param.requires_grad]
+    orphans = [param for param in idle if param.requires_grad and not is_lazy(param)]
     modules = search.modules_in(model.owners.models)
     if has_none and len(orphans) > 1:  # nothing in the list may lead to its model any more
         held = {id(place.param) for place in search.places_of(orphans)}
@@ -126,7 +127,8 @@ def _are_stale(gradients: Gradients, has_none: bool) -> bool:
     current = {id(param): param for module in modules for param in search.held_by(module)}
     shapes = Counter(param.shape for param in orphans if id(param) not in current)
     given = set(map(id, model.parameters))
-    heirs = [param for key, param in current.items() if key not in given and param.shape in shapes]
+    others = (param for key, param in current.items() if key not in given and not is_lazy(param))
+    heirs = [param for param in others if param.shape in shapes]
     have_heirs = shapes.total() > 1 and shapes <= Counter(param.shape for param in heirs)
     plan.has_loose_parameters = bool(shapes) and not have_heirs
     return have_heirs and bool(_with_gradients(heirs))

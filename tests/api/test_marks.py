@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied, validate
 
@@ -131,6 +132,29 @@ def _ids_that_come_back(device):
 
 def test_a_copy_is_not_taken_for_the_model_whose_ids_it_has_got(ranks):
     ranks(2, _ids_that_come_back)
+
+
+def _among_odd_modules(device):
+    """The search for a list's model meets all modules of the process."""
+
+    class Touchy(nn.Module):
+        def __eq__(self, other):
+            pytest.fail("it was compared")
+
+        def named_modules(self):
+            pytest.fail("its code has run")
+
+    others = [Touchy(), nn.LazyLinear(3), *(kind.__new__(kind) for kind in (nn.Module, FSDP, DDP))]
+    layer = nn.Linear(2, 2, device=device)
+    layer.parent = nn.Sequential(layer)
+    mark_sharded(layer.weight, dist.group.WORLD)
+    assert _count([layer.weight, layer.bias]) == 10 and others
+    with pytest.warns(UserWarning, match="No gradient to clip"):
+        clip_grad_norm_(list(nn.Linear(3, 3).parameters()), 1.0)
+
+
+def test_modules_that_are_odd_or_half_built_do_not_stop_a_search(ranks):
+    ranks(2, _among_odd_modules)
 
 
 def _frozen(device):

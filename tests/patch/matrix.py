@@ -244,7 +244,6 @@ def the_cure(params, job):
 def the_cure_for_a_part(params, job):
     import fsdp_clip
 
-    fsdp_clip.mark_sharded(params, job.model.process_group)
     fsdp_clip.clip_grad_norm_(params, MAX_NORM)
 
 

@@ -153,7 +153,7 @@ class Model:
         for wrapper in self.owners.wrappers:
             if checked:
                 wrapper.check_reduced()
-            self.replaced |= wrapper.replaced_among(bare, ids)
+            self.replaced |= wrapper.replaced_among(bare, self._types)
         if self.replaced:
             self._take(listed, outsiders)
 

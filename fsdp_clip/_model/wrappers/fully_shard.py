@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ class FullyShard(Wrapper):
         self._accumulating: list[Any] = []
         self._unsharded: list[Tensor] = []
         self._unsharded_ids: set[int] = set()
+        self._unsharded_types: set[type] = set()
         self._has_all_unsharded = False
 
     @classmethod
@@ -54,6 +54,7 @@ class FullyShard(Wrapper):
             if len(made) != len(self._unsharded):
                 self._accumulating = fully_shard.accumulating_parameters(self._groups)
                 self._unsharded, self._unsharded_ids = made, set(map(id, made))
+                self._unsharded_types = set(map(type, made))
             self._has_all_unsharded = len(made) == len(found)
 
     def _awaits_reduction(self) -> bool:
@@ -87,13 +88,16 @@ class FullyShard(Wrapper):
         """After a forward, or without reshard_after_backward, a module shows gradless copies."""
         return {id(shown): sharded for shown, sharded in fully_shard.hidden_shards(self._groups)}
 
-    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
+    def replaced_among(self, params: list[Tensor], types: set[type]) -> dict[int, Tensor]:
         replaced = self.replaced_parameters()
-        with contextlib.suppress(AttributeError):  # `check_reduced` warns of that name
+        try:
             self._follow_unsharded()
-            if not self._unsharded_ids.isdisjoint(ids):
-                shards = fully_shard.shards_by_copy(self._groups)
-                replaced |= {key: shards[key] for key in ids if key in shards}
+        except AttributeError:  # `check_reduced` warns of that name
+            return replaced
+        # Without tensor parallelism, the types tell that a list has only shards.
+        if types & self._unsharded_types and (copies := self._unsharded_ids & {*map(id, params)}):
+            shards = fully_shard.shards_by_copy(self._groups)
+            replaced |= {key: shards[key] for key in copies}
         return replaced
 
     def require_for_closure(self) -> None:

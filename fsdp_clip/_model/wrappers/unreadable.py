@@ -30,7 +30,7 @@ class Unreadable(Wrapper):
         self._refuse_copies([p for module in self.units for p in module.parameters(recurse=False)])
         warn_left_out(SYNC_CHECK, self._lost)
 
-    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
+    def replaced_among(self, params: list[Tensor], types: set[type]) -> dict[int, Tensor]:
         self._refuse_copies(params)
         return {}
 

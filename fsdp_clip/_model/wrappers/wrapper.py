@@ -76,8 +76,11 @@ class Wrapper(ABC):
         """Parameters, by the id of what the modules' tables hold in their place."""
         return {}
 
-    def replaced_among(self, params: list[Tensor], ids: list[int]) -> dict[int, Tensor]:
-        """The same for a list, which may have been taken while the modules showed other ones."""
+    def replaced_among(self, params: list[Tensor], types: set[type]) -> dict[int, Tensor]:
+        """The same for a list, which may have been taken while the modules showed other ones.
+
+        `types` has those of `params`.
+        """
         return self.replaced_parameters()
 
     # When a plan is made

@@ -53,7 +53,7 @@ def check_missing(gradients: Gradients, pipelined: bool) -> None:
 
 def _warn_of_empty(model: Model, pipelined: bool) -> None:
     selection = model.selection
-    may_be_empty = pipelined or model.owners.flattened  # a stage, or what a filter leaves a rank
+    may_be_empty = pipelined or model.owners.models  # a stage, or what a filter leaves a rank
     if selection.was_used_up or (selection.is_generator and not may_be_empty):
         warn_once("`parameters` is an empty generator, no gradient clipping will occur.")
     elif not may_be_empty:

@@ -78,7 +78,7 @@ def layouts_around(model: Model, measures: bool) -> list[Layout]:
     if measures and not model.parameters and len(set(map(frozenset, by_owner))) > 1:
         raise ValueError(
             "This rank's list of parameters is empty, and other ranks may be passing theirs for "
-            "any of several FSDP1 models. Pass the module, or do not filter the list by `.grad`."
+            "any of several models. Pass the module, or do not filter the list by `.grad`."
         )
     return [layout for layouts in by_owner for layout in layouts]
 

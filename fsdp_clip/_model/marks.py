@@ -11,6 +11,7 @@ a copy, for the case that it leaves its module.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from .._ranks.axis import Axis, is_live, this_rank, world
@@ -74,6 +75,11 @@ def make(kind: str, axis: Axis) -> str:
     return mark
 
 
+def were_made() -> bool:
+    """In this process."""
+    return bool(_latest)
+
+
 def marks_of(owner: object) -> Marks:
     return vars(owner).get(ATTRIBUTE, ())
 
@@ -84,6 +90,12 @@ def marks_by_name(module: object) -> dict[str, Marks]:
 
 def has_marks(module: object) -> bool:
     return bool(marks_of(module) or marks_by_name(module))
+
+
+def has_shards(module: object) -> bool:
+    """Whether it is marked as sharded, or one of its own parameters is."""
+    own = chain(marks_of(module), *marks_by_name(module).values())
+    return any(mark.startswith(SHARDED) for mark in own)
 
 
 def union(*many: Iterable[str]) -> Marks:

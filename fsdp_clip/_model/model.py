@@ -115,10 +115,9 @@ class Model:
         self._types = set(map(type, params))
         self.specs = dtensor.specs_of(params, self._types)
         # Our marks are attributes. So is what FSDP1 and DDP leave on the plain tensors they make.
-        if all(self.specs):
-            is_marked = any(map(hasattr, params, repeat(marks.ATTRIBUTE)))
-            self._attributes = {marks.ATTRIBUTE} if is_marked else set()
-        else:
+        self._attributes: set[str] = set()
+        self._are_all_dtensors = all(self.specs)
+        if not self._are_all_dtensors:
             self._attributes = set().union(*[own for param in params if (own := param.__dict__)])
         if dtensor.LEFT_SPEC in self._attributes:
             self.specs = list(map(dtensor.spec_of, params))
@@ -189,7 +188,7 @@ class Model:
         """`labelled` says that the parameters may have been given labels one by one."""
         params, owners = self.parameters, self.owners
         own_marks = flattened = None
-        if marks.ATTRIBUTE in self._attributes:
+        if self._has_own_marks():
             own_marks = list(map(marks.marks_of, params))
         if fsdp1.FLATTENED in self._attributes:
             flattened = [fsdp1.FLATTENED in param.__dict__ for param in params]
@@ -208,6 +207,14 @@ class Model:
             own_marks,
             flattened,
         )
+
+    def _has_own_marks(self) -> bool:
+        if not self._are_all_dtensors:
+            return marks.ATTRIBUTE in self._attributes
+        # fully_shard makes its own parameters, so they cannot have brought a mark from a pickle.
+        if self.wrappers and not marks.were_made():
+            return False
+        return any(map(hasattr, self.parameters, repeat(marks.ATTRIBUTE)))
 
     def confirm_reduced(self, pipelined: bool) -> None:
         """This may communicate, so it comes after all other checks of a call."""

@@ -134,6 +134,18 @@ def test_a_copy_is_not_taken_for_the_model_whose_ids_it_has_got(ranks):
     ranks(2, _ids_that_come_back)
 
 
+def _only_an_idle_expert(device):
+    expert = nn.Linear(4, 2, device=device)
+    mark_sharded(expert.weight, dist.group.WORLD)
+    if dist.get_rank() == 0:
+        expert.weight.grad = torch.ones_like(expert.weight)
+    assert clip_grad_norm_((p for p in expert.parameters() if p.grad is not None), None, 1) == 8
+
+
+def test_a_rank_whose_filter_leaves_no_expert_still_joins(ranks):
+    ranks(2, _only_an_idle_expert)
+
+
 def _among_odd_modules(device):
     """The search for a list's model meets all modules of the process."""
 
@@ -215,13 +227,13 @@ def test_replicas_inside_a_marked_module_are_reported_and_can_be_excluded(ranks)
 
 def _excluding_inside_a_unit(device, orig):
     mesh, expert = mesh_of(device, dp=2, ep=2), _Expert().to(device)
-    expert.forward = lambda: sum(
+    expert.forward = lambda _: sum(
         each.sum()
         for each in (expert.scale, expert.own.weight, expert.own.bias, expert.lora[0].weight)
     )
     mark_sharded(expert, mesh["ep"], exclude=[expert.lora, expert.scale])
     unit = FSDP(expert, mesh.get_group("dp"), device_id=device, use_orig_params=orig)
-    unit().backward()
+    unit(torch.ones(1)).backward()
     for given in (unit, list(unit.parameters())):
         assert clip_grad_norm_(given, None, 1) == 2 * 12 + 4
 
@@ -300,6 +312,7 @@ def _a_rank_without_experts(device):
     mark_sharded(experts, dist.group.WORLD)
     model = nn.Sequential(shared, experts)
     assert _counts(model) == {2 + 2 * 10}
+    assert _count(list(experts.parameters())) == 2 * 10
     assert validate(model).ok
 
 

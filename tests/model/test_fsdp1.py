@@ -118,7 +118,7 @@ def _an_empty_list_for_several_models(device, groups):
     if groups == "alike":
         assert clip_grad_norm_(params, 1.0).item() == near(3)
     elif not params:
-        assert "any of several FSDP1 models" in error_of(ValueError, clip_grad_norm_, params, 1.0)
+        assert "any of several models" in error_of(ValueError, clip_grad_norm_, params, 1.0)
 
 
 @pytest.mark.parametrize("groups", ["alike", "unlike"])

@@ -85,7 +85,8 @@ def clip_grads_with_norm_(
         norm = scalar(given, "total_norm")
     else:
         norm = torch.tensor(number(given, "total_norm"), dtype=torch.float64, device="cpu")
-    gradients = _local_gradients(parameters, foreach)
+    measurement = two_calls.untouched(norm)
+    gradients = _local_gradients(parameters, foreach, not measurement or measurement.pipelined)
     two_calls.check_norm(gradients, norm)
     clip_(gradients, limit, norm)
 
@@ -96,9 +97,11 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     clamp_(_local_gradients(parameters, foreach), bound)
 
 
-def _local_gradients(parameters: Parameters, foreach: bool | None) -> Gradients:
+def _local_gradients(
+    parameters: Parameters, foreach: bool | None, pipelined: bool = True
+) -> Gradients:
     # Without pp_mesh, this may be any stage of a pipeline, also an empty one.
-    model = Model(Selection(parameters), pipelined=True)
+    model = Model(Selection(parameters), pipelined=pipelined)
     check_filter(model)
     gradients = gradients_of(model, None, foreach)
     check_missing(gradients, pipelined=True)

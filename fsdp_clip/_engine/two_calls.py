@@ -30,6 +30,7 @@ class _Measurement(NamedTuple):
     version: int
     value: Tensor  # a copy, as a collective changes a tensor without a new version
     order: float
+    pipelined: bool
     # The stretches of memory that were read: their starts, their sizes, and into how many shards
     # their tensors were taken to be split.
     stretches: list[tuple[int, int, int]]
@@ -56,7 +57,9 @@ def remembered(result: Tensor, measured: Gradients, order: float) -> Tensor:
         if batch.form is not Form.OTHER:
             shards = batch.layout.shards
             stretches += [(each.data_ptr(), each.nbytes, shards) for each in batch.tensors]
-    _results[result.untyped_storage()] = _Measurement(_version(result), value, order, stretches)
+    pipelined = measured.plan.route.scope.pipelined
+    measurement = _Measurement(_version(result), value, order, pipelined, stretches)
+    _results[result.untyped_storage()] = measurement
     return result
 
 
@@ -67,10 +70,15 @@ def _version(norm: Tensor) -> int:
         return 0
 
 
+def untouched(norm: Tensor) -> _Measurement | None:
+    """How `get_total_norm` came by `norm`, if it did, and nothing shows a change since."""
+    measurement = _results.get(norm.untyped_storage()) if type(norm) is Tensor else None
+    return measurement if measurement and _version(norm) == measurement.version else None
+
+
 def check_norm(gradients: Gradients, norm: Tensor) -> None:
     """The ranks that share the gradients raise together, so this may communicate and sync."""
-    measurement = _results.get(norm.untyped_storage()) if type(norm) is Tensor else None
-    if measurement is None or _version(norm) != measurement.version:
+    if (measurement := untouched(norm)) is None:
         return
     model, plan = gradients.model, gradients.plan
     has_marks = any(layout.marked for layout in plan.layouts)

@@ -220,12 +220,12 @@ def owners_of(params: list[Tensor], ids: list[int], has_flattened: bool) -> Owne
 
 def owners_of_an_empty_list(pipelined: bool) -> Owners:
     """The models of which a filter by `.grad` may leave one rank nothing, and the others some."""
-    index, key = _current_index(), ("empty", groups.epoch())
+    index, key = _current_index(), ("empty", pipelined, groups.epoch())
     if not index.knows(key):
-        models = _models_with_uneven_gradients()
+        models = _models_with_uneven_gradients(pipelined)
         # An empty stage, or a job under fully_shard, is not worth undoing the user's gc.freeze().
         if not (models or pipelined or search.sharded_modules()) and search.unfreeze():
-            models = _models_with_uneven_gradients()
+            models = _models_with_uneven_gradients(pipelined)
         index.entries[key] = _Entry(_weak(models), ()) if models else _UNOWNED
     return index.find([key]) or index.keep([key])
 
@@ -243,10 +243,12 @@ def _models_holding(params: list[Tensor]) -> list[nn.Module]:
     return search.outermost_around(holders, modules)
 
 
-def _models_with_uneven_gradients() -> list[nn.Module]:
+def _models_with_uneven_gradients(pipelined: bool) -> list[nn.Module]:
     modules = search.all_modules()
     units = [m for m in modules if kind_of(m) is FSDP1 and FSDP1.trains_sharded_originals(m)]
-    return search.outermost_around([*units, *filter(marks.has_shards, modules)], modules)
+    # An empty stage may well hold the other stages' marked modules, from before the split.
+    marked = [] if pipelined else filter(marks.has_shards, modules)
+    return search.outermost_around([*units, *marked], modules)
 
 
 def _held_by(modules: Iterable[nn.Module]) -> set[int]:

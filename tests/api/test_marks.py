@@ -13,7 +13,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from fsdp_clip import clip_grad_norm_, mark_sharded, mark_tied, validate
+from fsdp_clip import (
+    clip_grad_norm_,
+    clip_grads_with_norm_,
+    get_total_norm,
+    mark_sharded,
+    mark_tied,
+    validate,
+)
 
 from ..support.harness import restart_group, run_ranks
 from ..support.layouts import mesh_of
@@ -140,6 +147,9 @@ def _only_an_idle_expert(device):
     if dist.get_rank() == 0:
         expert.weight.grad = torch.ones_like(expert.weight)
     assert clip_grad_norm_((p for p in expert.parameters() if p.grad is not None), None, 1) == 8
+    params = [param for param in expert.parameters() if param.grad is not None]
+    norm = get_total_norm(param.grad for param in params)
+    assert "has not measured" in error_of(ValueError, clip_grads_with_norm_, params, 1.0, norm)
 
 
 def test_a_rank_whose_filter_leaves_no_expert_still_joins(ranks):

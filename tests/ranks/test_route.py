@@ -68,7 +68,7 @@ def _draw_parameter(draw, meshes, device, mine):
 
 
 def _random_layouts(device, depth, cases):
-    warnings.filterwarnings("ignore", "No gradient|Some trainable")
+    warnings.filterwarnings("ignore", "No gradient")
     shapes = {1: [(8,), (2, 4), (4, 2), (2, 2, 2)], 2: [(4,), (2, 2)], 4: [(2,)]}[depth]
     meshes = [
         mesh_of(device, pp=depth, **{f"m{m}a{a}": size for a, size in enumerate(shape)})

@@ -203,7 +203,7 @@ class Machine:
 
 
 def _run_machine(device, seed):
-    warnings.filterwarnings("ignore", "No gradient|Some trainable")
+    warnings.filterwarnings("ignore", "No gradient")
     machine = Machine(device, seed)
     model = machine.model
     clipper = GradClipper(model, math.inf, track=lambda name: name.partition(".")[0])

@@ -40,7 +40,7 @@ def clip_grad_norm_(
         foreach: Whether to use foreach operators. `None` does wherever the device has them.
         pp_mesh: The 1-D mesh or group that holds one rank of each pipeline stage.
         process_group: All ranks that hold this model. Makes any layout take one all-reduce.
-        multiply_by: As if the gradients were first multiplied by this, at no further cost. It is a
+        multiply_by: As if the gradients were first multiplied by this, in the same pass. It is a
             number, a 0-dim tensor, or a mapping from modules to those. A parameter then gets the
             product over the modules that hold it.
 

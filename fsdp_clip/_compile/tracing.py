@@ -175,7 +175,10 @@ def _recipe(*arguments: Any) -> Recipe | None:
 
     scope = Scope.of(pp_mesh, group) if measures else None
     selection = Selection([*roots, *params] if bare_count else roots)
-    model = Model(selection, checked=False, as_values=as_values)
+    pipelined = scope is None or scope.pipelined
+    # The operators check for unreduced gradients. An empty list has none, but must find its model.
+    is_empty = not (roots or params)
+    model = Model(selection, checked=is_empty, pipelined=pipelined, as_values=as_values)
     if model.replaced:
         return None
     by_id = dict(zip(map(id, params), values, strict=True))
@@ -186,19 +189,21 @@ def _recipe(*arguments: Any) -> Recipe | None:
     has_made_up_terms = any(g is not None and id(g) not in places for g in gradients.tensors)
     if has_made_up_terms or any(piece.is_flattened for piece in gradients.plan.pieces):
         return None
+    if not (measures or places) and any(layout.marked for layout in gradients.plan.layouts):
+        return None  # it would get no operator, and the other ranks' may wait for it
     if not as_values:
         grads = (param.grad for param in params if param.grad is not None)
         if not all(is_ordinary(dtensor.local_of(grad)) for grad in grads):
             return None
         check_filter(model)
-        check_missing(gradients, scope is None or scope.pipelined)
+        check_missing(gradients, pipelined)
     return Recipe(
         gradients.plan,
         [places.get(id(grad)) for grad in gradients.tensors],
         foreach,
         gradients.device,
         gradients.is_double,
-        scope is None or scope.pipelined,
+        pipelined,
         [weakref.ref(root) for root in roots if model.wrappers],
         model.owners.weak,
         has_modules=bool(multiplied),

@@ -131,6 +131,27 @@ def test_a_norm_that_is_not_whole_is_refused_in_a_graph_too(ranks, backend):
     ranks(4, _two_calls_on_marked_experts, backend)
 
 
+def _a_rank_with_nothing(device, two_calls):
+    expert = nn.Linear(4, 2, bias=False, device=device)
+    fsdp_clip.mark_sharded(expert, dist.group.WORLD)
+    if dist.get_rank() == 0:
+        expert.weight.grad = torch.ones_like(expert.weight)
+    params = [param for param in expert.parameters() if param.grad is not None]
+    if two_calls:
+        norm = fsdp_clip.get_total_norm([param.grad for param in params])
+        clip = torch.compile(fsdp_clip.clip_grads_with_norm_, backend="aot_eager")
+        assert "has not measured" in error_of(ValueError, clip, expert, 1.0, norm)
+    else:
+        clip = torch.compile(lambda: clip_grad_norm_(params, None, 1), backend="aot_eager")
+        assert clip() == 8
+
+
+@traces
+@pytest.mark.parametrize("two_calls", [False, True])
+def test_a_rank_without_gradients_joins_the_others_in_a_graph_too(ranks, two_calls):
+    ranks(2, _a_rank_with_nothing, two_calls, deadline=60)
+
+
 @traces
 def test_a_second_run_on_uneven_shards_does_not_get_another_ranks_cached_graph(tmp_path):
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""How the file in this folder was made. It needs fsdp_clip as of commit dd0145b.
+"""How marks.pt was made. It needs fsdp_clip as of commit dd0145b.
 
 torchrun --standalone --nproc-per-node 2 write.py
 """

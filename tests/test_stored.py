@@ -1,10 +1,14 @@
 """What users stored with an earlier release still opens. Each write.py in tests/data tells how."""
 
 import copy
+import io
+import json
 import math
 import pickle
 import pickletools
 import pkgutil
+import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -17,7 +21,7 @@ import fsdp_clip
 from fsdp_clip import AdaGC, GradClipper, Sigmas, ZClip
 
 from .rules.test_zclip import transcription
-from .support.harness import run_ranks
+from .support.harness import run_command, run_ranks
 from .support.models import Net, batch
 from .support.oracle import error_of, near
 from .support.training import bits
@@ -106,6 +110,15 @@ def _fit_with_second_callback(device):
     assert callback.state_dict()["skip_above.recorded"] == 2
 
 
+def _fit_with_third_callback(device):
+    from .integrations.test_lightning import Task, make_trainer
+
+    callback = stored("callback", release=3)
+    make_trainer(device, "auto", callback, max_steps=2).fit(Task())
+    assert callback.state_dict()["accepted_steps"] == 2
+    assert (callback.clipper.skip_above.floor, callback.clipper.max_consecutive_skips) == (0, None)
+
+
 def _fit_with_stored_callback(device):
     from .integrations.test_lightning import Task, make_trainer
 
@@ -121,6 +134,7 @@ def test_a_pickled_lightning_callback():
     pytest.importorskip("lightning")
     run_ranks(1, _fit_with_stored_callback)
     run_ranks(1, _fit_with_second_callback)
+    run_ranks(1, _fit_with_third_callback)
 
 
 def _load_checkpoint(_):
@@ -226,7 +240,7 @@ def test_a_class_or_function_that_was_pickled_by_its_name():
 
 
 def test_the_classes_that_trainers_store_by_their_own_files():
-    """torchtitan's checkpoints name the first, and OLMo-core's configurations the others."""
+    """torchtitan's earlier checkpoints name the first, and OLMo-core's configurations the others."""
     count = pkgutil.resolve_name("fsdp_clip.integrations._stored_count:StoredCount")(7)
     count.clipper = b"state"
     loaded = pickle.loads(pickle.dumps(count))
@@ -262,3 +276,70 @@ def test_a_clipper_of_an_optimizer_follows_it_also_after_pickling():
     optimizer.add_param_group({"params": [second]})
     fill([param for group in optimizer.param_groups for param in group["params"]], 6)
     assert clipper.step(optimizer).total_norm == 6
+
+
+@pytest.mark.parametrize("name", ["sigmas", "two models", "flags", "log"])
+def test_a_clipper_of_the_third_release_takes_the_step_that_it_took_there(
+    name, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    pickled, state, metrics = stored(name, release=3)
+    nets, clipper = pickle.loads(pickled)
+    torch.testing.assert_close(clipper.state_dict(), state, rtol=0, atol=0)
+    assert clipper.max_consecutive_skips == (1 if name == "flags" else None)
+    fill(nn.ModuleList(nets).parameters(), 0.5)
+    result = clipper.clip_()
+    assert result.metrics() == near(metrics)
+    assert result.skipped == (name == "sigmas")  # whose floor stays 0
+    if name == "log":
+        clipper.clip_(skip=True)
+        assert json.loads(Path("no such folder/log").read_text())["step"] == 23
+
+
+def test_a_state_with_the_merged_groups_of_two_models_goes_to_each_models_own():
+    pickled, state, _ = stored("two models", release=3)
+    nets, _ = pickle.loads(pickled)
+    clipper = GradClipper(nets, AdaGC(warmup_steps=2))
+    clipper.load_state_dict(state)
+    loaded = clipper.state_dict()
+    assert torch.equal(loaded["max_norm.average"], state["max_norm.average"].repeat(2))
+    assert (loaded["accepted_steps"], loaded["max_norm.steps"]) == (20, 20)
+    other = GradClipper(nets, AdaGC(warmup_steps=2), clip_by="layers")
+    assert "other groups" in error_of(ValueError, other.load_state_dict, state)
+
+
+def test_the_reports_of_the_third_release(tmp_path):
+    incident = stored("incident", release=3)
+    assert (incident.replay, incident.context) == ("repeated", {"sample": 7})
+    assert "It repeated in a second run" in str(incident)
+
+    old = (FOLDER.with_name("release_3") / "incidents.jsonl").read_text()
+    (log := tmp_path / "log").write_text(old)
+    net = nn.Linear(1, 1)
+    fill(net.parameters(), math.nan)
+    GradClipper(net, 1.0, incident_log=log).clip_()
+    first, _, new = map(json.loads, log.read_text().splitlines())
+    assert log.read_text().startswith(old) and first.keys() == new.keys()
+
+
+WITHOUT_US = """
+import pickle, sys, torch, torch.distributed.checkpoint as dcp
+sys.modules["fsdp_clip"] = None
+state = {"last_epoch": 0}
+dcp.load(state, checkpoint_id=sys.argv[1], no_dist=True)
+print("loaded", state["last_epoch"] + 1, repr(pickle.loads(pickle.dumps(state["last_epoch"]))))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchtitans_count_of_the_third_release_loads_and_is_saved_to_open_without_us(tmp_path):
+    old = torch.load(FOLDER.with_name("release_3") / "count.pt", weights_only=False)
+    copied = pickle.loads(ForkingPickler.dumps(copy.deepcopy(old)))  # as in an asynchronous save
+    dcp.save({"last_epoch": copied}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state := {"last_epoch": 0}, checkpoint_id=tmp_path, no_dist=True)
+    assert (state["last_epoch"], state["last_epoch"].clipper) == (3, old.clipper)
+    clipper = GradClipper([], 1.0, skip_above=Sigmas())
+    clipper.load_state_dict(torch.load(io.BytesIO(old.clipper))["clipper"])
+    assert clipper.state_dict()["skip_above.recorded"] == 2
+    assert "loaded 4 3" in run_command(sys.executable, "-c", WITHOUT_US, str(tmp_path))

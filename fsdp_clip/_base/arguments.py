@@ -34,8 +34,12 @@ def non_negative(value: Any, name: str) -> float:
     return result
 
 
+def is_flag(value: Any) -> bool:
+    return type(value).__name__ in ("bool", "bool_")  # Python's and NumPy's
+
+
 def whole_number(value: Any, name: str, least: int) -> int:
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, int) or is_flag(value) or value < least:
         raise ValueError(f"{name} must be an int of {least} or more, not {value!r}.")
     return value
 
@@ -77,6 +81,6 @@ def skip_flag(skip: Any, device: torch.device) -> bool | Tensor:
     if isinstance(skip, Tensor) and skip.numel() == 1:
         flag = scalar(skip, "skip")
         return bool(flag) if devices.is_host(flag.device) else devices.move(flag != 0, device)
-    if skip is None or isinstance(skip, int) or type(skip).__name__ in ("bool", "bool_"):  # numpy's
+    if skip is None or isinstance(skip, int) or is_flag(skip):
         return bool(skip)
     raise TypeError(f"skip must be a bool or a 0-dim tensor, such as loss > limit, not {skip!r}.")

@@ -1,4 +1,4 @@
-"""A bad batch can spoil a module's buffers in its forward, which a skip does not undo."""
+"""A bad batch can spoil a module's buffers in its forward. A skip mends only running statistics."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import torch
 
 from .._engine.buffer import Columns
 from .._engine.gradients import Gradients, fetch
-from .._engine.labelers import ByName
+from .._engine.labelers import ByName, roots_of
 from .._engine.labels import Labels
 from .._engine.measure import check_order, measure
 from .._engine.plan import Plan
@@ -180,10 +180,8 @@ def distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]
     """With their root's index in front where two roots share a name, and bare ones with a stage."""
     names = [piece.name for piece in pieces]
     if len(set(names)) < len(names):
-        roots = {id(module): home.root for module, home in model.all_homes.items()}
-        for index, piece in enumerate(pieces):
-            if piece.owner in roots:
-                names[index] = f"parameters[{roots[piece.owner]}].{piece.name}"
+        pairs = zip(names, roots_of(model, pieces), strict=True)
+        names = [name if root is None else f"parameters[{root}].{name}" for name, root in pairs]
     stage = f"stage{scope.stage}." if scope.pipelined else ""
     return [stage + name if name.startswith("parameters[") else name for name in names]
 

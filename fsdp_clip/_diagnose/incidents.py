@@ -7,6 +7,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from .._base.warn import warn_once
@@ -50,7 +51,7 @@ class Incident:
 
     def __str__(self) -> str:
         what = "was skipped" if self.skipped else "showed a fault"
-        why = _REASONS[self.reason].format(norm=self.total_norm, limit=self.limit)
+        why = cause_of(self.reason, self.total_norm, self.limit)
         title = f"Step {self.step} {what} ({self.reason}): {why}.{_REPLAYS[self.replay]}"
         lines = [title, str(self.explanation)]
         for rank, context in self.suspect_contexts.items():
@@ -61,7 +62,26 @@ class Incident:
         return "\n".join(lines)
 
 
-def append_to_log(path: str | os.PathLike[str], incident: Incident) -> None:
+def cause_of(reason: str, norm: float, limit: float) -> str:
+    return _REASONS[reason].format(norm=norm, limit=limit)
+
+
+def prepared_log(path: Any) -> Path:
+    """The log's absolute path, whose folder then exists."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"incident_log must be a path, not {path!r}.")
+    log = Path(path).expanduser().absolute()
+    cure = "Pass the path of a file that every rank could create."
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"The folder of incident_log cannot be made: {error}. {cure}") from error
+    if log.is_dir():
+        raise ValueError(f"incident_log is the folder {str(log)!r}. {cure}")
+    return log
+
+
+def append_to_log(path: Path, incident: Incident) -> None:
     """Add one line of JSON. Whatever goes wrong here, the run goes on."""
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}
@@ -79,7 +99,8 @@ def append_to_log(path: str | os.PathLike[str], incident: Incident) -> None:
         )
 
 
-def _append_line(path: str | os.PathLike[str], line: bytes) -> None:
+def _append_line(path: Path, line: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)  # an unpickled clipper may be on another machine
     # One write in append mode, so that the lines of two runs do not mix. Without O_NONBLOCK, a
     # pipe that nobody reads would hold this rank, and with it all others.
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_NONBLOCK", 0)
@@ -90,7 +111,7 @@ def _append_line(path: str | os.PathLike[str], line: bytes) -> None:
             if os.read(file, 1) != b"\n":  # a run was killed in the middle of its line
                 line = b"\n" + line
         if os.write(file, line) < len(line):
-            raise OSError(f"only a part of the line fitted into {os.fspath(path)}")
+            raise OSError(f"only a part of the line fitted into {path}")
     finally:
         os.close(file)
 

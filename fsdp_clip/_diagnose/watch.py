@@ -11,7 +11,7 @@ from .._base.warn import warn_once
 from .._engine import reach
 from .._engine.gradients import Gradients, named_gradients
 from .._model.model import Model
-from .._ranks.axis import Axis, world_size
+from .._ranks.axis import Axis
 from .blame import Measurement
 from .drift import Weight, drifted
 from .peers import RankNorms, entry_for
@@ -92,6 +92,4 @@ def _axes_to_peers(gradients: Gradients, own: Measurement) -> tuple[Axis, ...]:
     route = gradients.plan.route
     if whole := route.scope.whole:
         return tuple(axis for axis in own.axes if axis is whole or axis.ranks <= whole.ranks)
-    if route.scope.pipelined and route.reached < world_size():  # this has given a warning
-        return ()
     return own.axes

@@ -98,10 +98,10 @@ class Gradients:
         return [self.model.parameters[piece.position] for piece in self.plan.pieces]
 
     def batches_of(self, chosen: Sequence[bool]) -> Batches:
-        """Like `batches`, for only some pieces. `chosen` has an entry for each."""
+        """For only some pieces. `chosen` has an entry for each, also for the outsiders."""
         pairs = zip(self.tensors, chosen, strict=True)
         tensors = [tensor if is_chosen else None for tensor, is_chosen in pairs]
-        return Batches(self.plan.sections, tensors, self.foreach)
+        return Batches(self.plan.sections + self.plan.outsider_sections, tensors, self.foreach)
 
     def weights(self, order: float) -> list[Tensor | None]:
         """Like `tensors`, for the parameters' own values."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -34,6 +35,12 @@ def layer_of(name: str) -> str:
     return ".".join(parts[:-1] if numeric is None else parts[: numeric + 1]) or name
 
 
+def roots_of(model: Model, pieces: list[Piece]) -> list[int | None]:
+    """For each piece, the index of the given module that it lies in."""
+    roots = {id(module): home.root for module, home in model.all_homes.items()}
+    return [roots.get(piece.owner) for piece in pieces]
+
+
 _RULES: dict[str, Callable[[str], str]] = {"parameters": str, "layers": layer_of}
 
 
@@ -56,6 +63,19 @@ class ByName:
                     f"{self.option} must return a str or None, but gave {label!r} for {name}."
                 )
         return labels
+
+    def clashes(self, model: Model, pieces: list[Piece]) -> set[str]:
+        """The labels that would join several of the given models, only because of their names.
+
+        A function that gives one label to different names has meant that.
+        """
+        if len(model.selection.roots) < 2:
+            return set()
+        labels = self.label(model, pieces)
+        keys = [piece.name for piece in pieces] if callable(self.given) else labels
+        models = Counter(key for key, _ in set(zip(keys, roots_of(model, pieces), strict=True)))
+        pairs = zip(keys, labels, strict=True)
+        return {label for key, label in pairs if models[key] > 1 and label is not None}
 
 
 class ByMembers:

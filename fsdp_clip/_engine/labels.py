@@ -14,11 +14,12 @@ from .._model.tree import MOST_PLANS
 from .._ranks import collectives, exchange
 from .._ranks.layout import Layout, Scope
 from .buffer import Slot
-from .labelers import ByMembers, ByName, labeler_for
+from .labelers import ByMembers, ByName, labeler_for, roots_of
 
 Labeler = ByName | ByMembers | None
 # Copies of one tied weight share this: the stages that hold it, and its number among their ties.
 Tie = tuple[tuple[int, ...], int]
+_MODEL = re.compile(r"^parameters\[\d+\]\.")
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -39,6 +40,7 @@ class Labels:
     ranks: set[int] | None = None  # those that have agreed, if the labels outlast the call
     joined: dict[str, str] = field(default_factory=dict)  # groups that tied weights made one
     factors: dict[tuple[Tie, str | None], float] = field(default_factory=dict)
+    clashing: set[str] = field(default_factory=set)  # groups of which each model gets its own
 
     def __post_init__(self) -> None:
         self.plans: deque[Any] = deque(maxlen=MOST_PLANS)  # those that were made with these labels
@@ -70,6 +72,8 @@ class Labels:
             for kind, labeler in (("tracked", self.track), ("group", self.clip_by)):
                 if labeler:
                     mine.update((kind, label) for label in labeler.declared)
+            if isinstance(self.clip_by, ByName):
+                self.clashing = self.clip_by.clashes(model, pieces)
             for tie, name, tracked, group in self._label(model, pieces, scope):
                 mine.update([("tracked", tracked), ("group", group)])
                 if tie:
@@ -113,11 +117,17 @@ class Labels:
 
     def _label(self, model: Model, pieces: list[Piece], scope: Scope) -> Iterable[tuple[Any, ...]]:
         """For each piece: its tie, its name and its two labels."""
-        labels = (
+        tracked, groups = (
             each.label(model, pieces) if each else [None] * len(pieces)
             for each in (self.track, self.clip_by)
         )
-        return zip(ties_of(pieces, scope), (piece.name for piece in pieces), *labels, strict=True)
+        if self.clashing:
+            groups = [
+                f"parameters[{root}].{group}" if group in self.clashing else group
+                for group, root in zip(groups, roots_of(model, pieces), strict=True)
+            ]
+        names = (piece.name for piece in pieces)
+        return zip(ties_of(pieces, scope), names, tracked, groups, strict=True)
 
     def check_ranks(self, layouts: Sequence[Layout]) -> None:
         """Raise if a mark has brought in ranks that have not agreed."""
@@ -139,6 +149,14 @@ class Labels:
             ]
         except KeyError as unknown:
             raise _gained(str(unknown)) from None
+
+
+def as_once_merged(groups: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The groups of earlier releases, which merged several models', and each group's among them."""
+    plain = [_MODEL.sub("", group) for group in groups]
+    merged = _in_natural_order(plain)
+    places = {group: index for index, group in enumerate(merged)}
+    return merged, [places[group] for group in plain]
 
 
 def ties_of(pieces: list[Piece], scope: Scope) -> list[Tie | None]:

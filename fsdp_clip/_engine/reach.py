@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from .._base import devices
 from .._base.warn import warn_once
 from .._model.model import Model
-from .._ranks import collectives
-from .._ranks.axis import axis_of, world_size
+from .._model.wrappers import DDP
+from .._ranks import collectives, exchange
+from .._ranks.axis import axis_of, world, world_size
 from .._ranks.cover import Chain
-from .._torch import ddp
+from .._ranks.route import Route
+from .._torch import ddp, modes
 from .._torch.absent import needed_by
 from .gradients import Gradients
 
@@ -18,13 +23,11 @@ AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every r
 
 def _joined_units(model: Model) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
-    units = (unit for wrapper in model.wrappers for unit in wrapper.units)
+    units = [unit for each in model.wrappers if isinstance(each, DDP) for unit in each.units]
     return list(filter(ddp.is_under_join, units))
 
 
-@needed_by(
-    "a decision among replicas", "leave out skip, closure, on_skip, incident_log and watch_ranks"
-)
+@needed_by("a decision among replicas", "pass process_group to the GradClipper")
 def require_replicas(model: Model) -> None:
     """Or the replicas would decide apart, only because this torch does not tell of them."""
     for wrapper in model.wrappers:
@@ -36,14 +39,20 @@ def is_under_join(model: Model) -> bool:
 
 
 def _under_join(gradients: Gradients) -> set[frozenset[int]]:
+    if gradients.plan.route.scope.whole:
+        return set()
     return {axis_of(ddp.group_of(unit)).ranks for unit in _joined_units(gradients.model)}
 
 
 def replicas_of(gradients: Gradients, order: float) -> Chain:
-    """The groups of this stage that the norm's all-reduce leaves out."""
-    route, joined = gradients.plan.route, _under_join(gradients)
+    """The groups of this stage that the norm's all-reduce leaves out, or one that has them all."""
+    route = gradients.plan.route
     axes = route.replicas if order > 0 else route.everyone
-    return tuple(axis for axis in axes if axis.ranks not in joined)
+    if axes and (joined := _under_join(gradients)):
+        return tuple(axis for axis in axes if axis.ranks not in joined)
+    if len(axes) > 1 and not route.between_stages and not any(axis.foreign for axis in axes):
+        return tuple(filter(None, [world()]))  # which `ReachCheck` has found to be one job
+    return axes
 
 
 def hops_of(gradients: Gradients) -> list[collectives.Hop]:
@@ -61,7 +70,6 @@ def check_skip_can_reach(gradients: Gradients) -> None:
     route = gradients.plan.route
     named = route.everyone or any(layout.axes or layout.mesh for layout in gradients.plan.layouts)
     if not named and world_size() > 1:
-        require_replicas(gradients.model)
         raise ValueError(
             "`skip` has to reach every rank that holds the model, but these parameters name no "
             "group. Pass process_group to the GradClipper, or build it from the DDP module."
@@ -73,22 +81,45 @@ def check_skip_can_reach(gradients: Gradients) -> None:
         )
 
 
-def warn_if_ranks_are_left_out(gradients: Gradients) -> None:
-    """For a decision that is meant for all ranks. Separate jobs look the same, so it only warns."""
-    route = gradients.plan.route
-    if route.scope.whole is None and route.reached < world_size():
-        require_replicas(gradients.model)
-        groups = " and ".join(map(str, dict.fromkeys(route.everyone))) or "no other rank"
-        warn_once(
-            f"This GradClipper's decision to skip reaches only {route.reached} of {world_size()} "
-            f"ranks: from here, {groups}. If the others hold this model too, as along a "
-            "sequence-parallel axis, they would step while these skip. Pass process_group, with "
-            "all the ranks that hold this model.",
-            never_raise=True,
-        )
-    if any(map(ddp.has_left_a_join, _joined_units(gradients.model))):
-        warn_once(
-            "DDP still looks as it does under Join, so each replica decides alone whether to "
-            f"skip. {AFTER_JOIN}",
-            never_raise=True,
-        )
+class ReachCheck:
+    """Refuses a decision that some ranks would share, and others not hear of.
+
+    A model that names no other rank decides alone, and so does DDP under `Join`.
+    """
+
+    def __init__(self) -> None:
+        self._stages_agree = False
+
+    def __call__(self, model: Model, route: Route, device: torch.device) -> None:
+        """In a pipeline, every rank must call this."""
+        ranks = world_size()
+        if route.scope.whole or ranks == 1:
+            return
+        if route.reached < ranks:
+            require_replicas(model)
+        reached = self._fewest_reached(route, device, ranks)
+        if joined := _joined_units(model):
+            if any(map(ddp.has_left_a_join, joined)):
+                warn_once(
+                    "DDP still looks as it does under Join, so each replica decides alone whether "
+                    f"to skip. {AFTER_JOIN}",
+                    never_raise=True,
+                )
+        elif reached < ranks and any(axis.size > 1 for axis in route.everyone):
+            raise ValueError(
+                f"This GradClipper's decision to skip would reach only {reached} of {ranks} ranks. "
+                "If the others are pipeline stages, pass pp_mesh. Pass process_group if that is "
+                "not enough, with all the ranks that hold this model: the world, or this job's "
+                "ranks if there are several jobs."
+            )
+
+    def _fewest_reached(self, route: Route, device: torch.device, ranks: int) -> int:
+        """One stage may name fewer groups than the others, and must not raise alone."""
+        stages = route.between_stages
+        if not stages or stages.size == ranks or self._stages_agree:
+            return route.reached
+        if modes.fake_mode() or devices.is_capturing(device):  # no value can be read
+            return route.reached
+        reached = -int(exchange.largest([-route.reached], route.hops(device, (stages,))))
+        self._stages_agree = reached == ranks
+        return reached

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from .._diagnose import peers, watch
 from .._diagnose.blame import Blame
 from .._diagnose.context import Context
 from .._diagnose.explain import Explanation, LastClip, explain
-from .._diagnose.incidents import Incident
+from .._diagnose.incidents import Incident, prepared_log
 from .._engine import reach
 from .._engine.buffer import Columns
 from .._engine.factors import Factors, MultiplyBy
@@ -35,13 +36,12 @@ from .._model.model import Model
 from .._model.selection import Parameters, Selection, parameters_in
 from .._ranks import exchange
 from .._ranks.axis import Group, this_rank, world_size
-from .._ranks.cover import Chain
 from .._ranks.layout import Scope
 from .._rules.rule import Rule
 from .._torch.absent import needed_by
 from .._torch.modes import never_compiled
 from .._torch.scaler import switched_off
-from . import limits, on_host, pickling, scaling
+from . import gate, limits, on_host, pickling, scaling
 from . import optimizers as stepping
 from .decide import decide
 from .limits import MaxNorm, SkipAbove
@@ -52,6 +52,8 @@ from .rerun import Closure, Rerun
 from .result import ClipResult
 from .spikes import SpikeRate
 from .state import State
+from .statistics import RunningStatistics
+from .streak import Streak
 
 _FIXED_OPTIONS = frozenset(
     "parameters norm_type pp_mesh process_group track clip_by on_skip incident_log blame "  # noqa: SIM905
@@ -60,7 +62,7 @@ _FIXED_OPTIONS = frozenset(
 
 
 class _LastStep(NamedTuple):
-    result: ClipResult
+    outcome: Outcome
     stamp: object  # of the gradients that it left
     own_norms: Tensor  # this replica's, by column
 
@@ -81,11 +83,12 @@ class GradClipper:
         clip_by: Like `track`. Each label is a group that is clipped by its own norm. What is in
             no group is not clipped, but counts in the total norm.
         skip_above: Skip steps whose total norm is above this number, or above the threshold of
-            this rule, such as `Sigmas(floor=max_norm)`. Non-finite ones are always skipped.
-        max_consecutive_skips: Raise on every rank after more skips in a row than this.
+            this rule, such as `Sigmas()`. Non-finite ones are always skipped.
+        max_consecutive_skips: Raise on every rank after more skips in a row than this. `None` never
+            does. A step that has no host sync gets one in that many steps.
         on_skip: Called on every rank with the `Incident` of each skipped step.
         incident_log: A file to which one rank appends a line of JSON for each incident.
-            This and the two options before it cost one host sync a step between them.
+            This and `on_skip` cost one host sync a step between them.
         blame: Measure each rank's gradient before it is averaged, so that `explain` and
             incidents can name the rank behind a bad step.
         track_weights: Report the norms of the weights too.
@@ -107,7 +110,7 @@ class GradClipper:
         track: Labeling | None = None,
         clip_by: Labeling | None = None,
         skip_above: SkipAbove = None,
-        max_consecutive_skips: int | None = None,
+        max_consecutive_skips: int | None = 100,
         on_skip: Callable[[Incident], object] | None = None,
         incident_log: str | os.PathLike[str] | None = None,
         blame: bool = False,
@@ -118,12 +121,11 @@ class GradClipper:
         limits.checked_skip_above(skip_above)
         if not (on_skip is None or callable(on_skip)):
             raise TypeError(f"on_skip must be a function of an Incident, not {on_skip!r}.")
-        if not (incident_log is None or isinstance(incident_log, (str, os.PathLike))):
-            raise TypeError(f"incident_log must be a path, not {incident_log!r}.")
         if clip_by is None and isinstance(max_norm, Rule):
             clip_by = max_norm._clip_by  # type: ignore[assignment]
         order = norm_order(norm_type)
-        reporter = Reporter(order, on_skip, incident_log, watch_ranks)
+        log = None if incident_log is None else prepared_log(incident_log)
+        reporter = Reporter(order, on_skip, log, watch_ranks)
         self._configure(
             Selection(parameters), order, (pp_mesh, process_group), reporter, track_weights
         )
@@ -135,12 +137,13 @@ class GradClipper:
                 f"{'blame' if blame else 'watch_ranks'} needs the wrappers, which bare tensors "
                 "lack. Pass their module."
             )
-        if reporter.is_on:
-            reach.require_replicas(Model(self._selection, checked=False))
+        if self._selection.roots and not (self._selection.tensors or scope.whole):
+            reach.require_replicas(Model(self._selection, checked=False, finds_owners=False))
         if labels.track or labels.clip_by:
             self._agree_on(labels, scope)
             self._use_labels(labels)
         self.max_norm, self.skip_above = max_norm, skip_above
+        self._statistics.start(self._selection)
         if blame or watch_ranks:
             self._blame, model = Blame(self._selection), Model(self._selection, checked=False)
             self._blame.start(model)
@@ -162,6 +165,10 @@ class GradClipper:
         self._last: _LastStep | None = None
         self._tried: tuple[object, ...] = ()
         self._spikes = SpikeRate()
+        self._streak = Streak()
+        self._statistics = RunningStatistics()
+        self._check_reach = reach.ReachCheck()
+        self._known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._rerun = Rerun()
         self._use_labels(None)
 
@@ -214,11 +221,12 @@ class GradClipper:
 
     @property
     def max_consecutive_skips(self) -> int | None:
-        return self._patience
+        """More skips in a row than this raise, unless it is None. It can be assigned."""
+        return self._streak.limit
 
     @max_consecutive_skips.setter
     def max_consecutive_skips(self, value: int | None) -> None:
-        self._patience = None if value is None else whole_number(value, "max_consecutive_skips", 0)
+        self._streak.set_limit(value)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED_OPTIONS and type(self) is GradClipper:
@@ -282,10 +290,7 @@ class GradClipper:
     ) -> ClipResult:
         optimizers = stepping.steppable(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
-        attempt = self._judge(optimizers, scaler, skip, multiply_by)
-        result = self._apply(attempt, context)
-        self._step_unless_skipped(optimizers, scaler, attempt)
-        return result
+        return self._apply_and_step(self._judge(optimizers, scaler, skip, multiply_by), context)
 
     @entry_point
     def before_step(
@@ -299,7 +304,8 @@ class GradClipper:
     ) -> ClipResult:
         """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
 
-        To skip, it sets the gradients to None, which optimizers pass over. That costs a host sync.
+        To skip, it sets the gradients to None, and the optimizers' `step` does nothing until they
+        have new ones. That costs a host sync.
         """
         optimizers = stepping.as_list(optimizers)
         scaler = scaling.scaler_for(scaler, optimizers)
@@ -309,6 +315,7 @@ class GradClipper:
         if attempt.streak:
             for param in attempt.gradients.parameters:
                 param.grad = None
+        gate.note_decision(optimizers, skipped=bool(attempt.streak))
         if attempt.scaled:
             attempt.scaled.leave_to_caller()
         return result
@@ -326,7 +333,7 @@ class GradClipper:
         check_gradients(gradients, scope.pipelined)
         last = None
         if self._last and self._last.stamp == stamp_of(gradients):
-            result, own_norm = self._last.result, self._last.own_norms[0].item()
+            result, own_norm = self._last.outcome.result, self._last.own_norms[0].item()
             scales = [scale.item() for scale in result.scales.values() or [result.scale]]
             last = LastClip(result.total_norm.item(), own_norm, scales, bool(self._groups))
         clip_by = self._labels if self._groups else None
@@ -340,6 +347,8 @@ class GradClipper:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from `state`. If it does not fit, this raises and changes nothing."""
         self._state.load(state)
+        self._streak.at_most = int(float(state["consecutive_skips"]))
+        self._statistics.save()  # torch.distributed.checkpoint has loaded the model's in place
 
     def _gradients_of(
         self,
@@ -373,21 +382,22 @@ class GradClipper:
         optimizers: Sequence[Optimizer] | None,
         skip: object,
         multiply_by: MultiplyBy,
-        scaled: bool,
     ) -> Gradients:
         """This step's gradients. Whatever is wrong with the call raises here."""
+        stepping.check_not_accumulating(optimizers or ())
         held, scope = list(parameters_in(optimizers or ())), Scope.of(*self._process_groups)
         model = Model(self._selection, held, pipelined=scope.pipelined)
         factors, steps = Factors.of(multiply_by, model), optimizers is not None
         gradients = self._gradients_of(model, scope, steps, skip is not None, factors)
-        stepping.check_outsiders(model, held, scaled, multiplied=factors is not None)
+        stepping.check_outsiders(model, held, multiplied=factors is not None)
         check_order(gradients.plan.route, self._order)
         if model.tensors and gradients.idle:
             check_list_is_current(gradients)
-        if skip is not None:
-            reach.check_skip_can_reach(gradients)
         if self._reporter.watch:
             watch.check_ranks_are_known(gradients)
+        self._check_reach(model, gradients.plan.route, gradients.device)
+        if skip is not None:
+            reach.check_skip_can_reach(gradients)
         check_gradients(gradients, scope.pipelined)
         return gradients
 
@@ -400,34 +410,32 @@ class GradClipper:
         sync: bool = False,
     ) -> Attempt:
         """Unscale, measure and decide. It syncs with the host if told to, or if it has to."""
-        gradients = self._gradients(optimizers, skip, multiply_by, scaled=scaler is not None)
+        gradients = self._gradients(optimizers, skip, multiply_by)
         scaled = scaling.ScaledStep(scaler, optimizers or (), gradients) if scaler else None
         limit = limits.checked_max_norm(self._max_norm, list(self._groups))
         device, reporter = gradients.device, self._reporter
         flag = skip_flag(skip, device)
-        sync = sync or reporter.reports_skips or self._patience is not None
+        sync = sync or reporter.reports_skips
         if optimizers is not None:
             sync = sync or not stepping.can_skip_on_device(optimizers, gradients)
         if (sync or reporter.watch) and devices.is_capturing(device):
             raise RuntimeError(
                 "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
                 "step with fused optimizers that have stepped before, and leave out on_skip, "
-                "incident_log, max_consecutive_skips and watch_ranks."
+                "incident_log and watch_ranks."
             )
         self._state.move_to(device)
         if scaled:
             self._try_rules(limit, device)
             scaled.unscale_()
-        replicas: Chain | None = None
-        if reporter.is_on or skip is not None:
-            reach.warn_if_ranks_are_left_out(gradients)
-            replicas = reach.replicas_of(gradients, self._order)
+        replicas = reach.replicas_of(gradients, self._order)
         own = self._blame.close_step(gradients) if self._blame else None
         loss_scale = scaled.loss_scale if scaled else None
         entry = watch.own_entry(gradients, own, loss_scale) if reporter.watch and own else ()
         norms = measure(gradients, self._order, flag, replicas, entry)
 
         outcome = self._settle(norms, limit, device)
+        self._statistics.after_step(gradients.model, outcome.result.skipped)
         if scaled:
             scaled.report(~outcome.finite)
         streak = is_spike = None
@@ -435,7 +443,7 @@ class GradClipper:
             streak, is_spike = self._read_streak(outcome)
         elif self._skip_above is not None and devices.is_host(device):
             _, is_spike = self._read_streak(outcome)  # as it is free
-        return Attempt(gradients, scaled, limit, own, norms, outcome, streak, is_spike)
+        return Attempt(gradients, optimizers, scaled, limit, own, norms, outcome, streak, is_spike)
 
     def _apply(
         self, attempt: Attempt, context: Context, known: Incident | None = None
@@ -445,27 +453,36 @@ class GradClipper:
         if attempt.is_spike is not None:
             self._spikes.add(attempt.is_spike)
         self._last = None  # `on_skip` may call `explain`, or raise
+        self._streak.add_step(attempt.streak)
         with scaled.updating_on_error() if scaled else contextlib.nullcontext():
-            result = self._reporter.after_step(attempt, context, known)
-            self._check_patience(attempt.streak or 0, result)
+            try:
+                result = self._reporter.after_step(attempt, context, known)
+                if self._streak.is_too_long(self._state, is_known=attempt.streak is not None):
+                    reason, explanation = attempt.reason(), self._reporter.explain(attempt)
+                    raise self._streak.error(reason, outcome, explanation, gradients.model)
+            finally:
+                if attempt.optimizers is not None:
+                    self._known_optimizers.update(attempt.optimizers)
+                    stepping.drop_unowned(gradients, self._known_optimizers, attempt.skipped())
         if gradients.factors or not only_measures(attempt.limit):
             scale_groups_(gradients, outcome.scales)
-        self._last = _LastStep(result, stamp_of(gradients), attempt.norms.own)
+        self._last = _LastStep(outcome, stamp_of(gradients), attempt.norms.own)
         return result
 
-    def _step_unless_skipped(
-        self, optimizers: Sequence[Optimizer], scaler: GradScaler | None, attempt: Attempt
-    ) -> None:
-        skipped = attempt.outcome.result.skipped if attempt.streak is None else attempt.streak > 0
-        if attempt.scaled:
-            attempt.scaled.update()
+    def _apply_and_step(
+        self, attempt: Attempt, context: Context, known: Incident | None = None
+    ) -> ClipResult:
+        result, scaled = self._apply(attempt, context, known), attempt.scaled
+        if scaled:
+            scaled.update()
         # A framework's wrapper would unscale and update once more.
-        with switched_off(scaler) if scaler else contextlib.nullcontext():
-            stepping.step_unless(optimizers, skipped)
-        if attempt.scaled:
-            attempt.scaled.note_gradients()
+        with switched_off(scaled.scaler) if scaled else contextlib.nullcontext():
+            stepping.step_unless(attempt.optimizers or (), attempt.skipped())
+        if scaled:
+            scaled.note_gradients()
         if self._last:  # fused optimizers write to the gradients
             self._last = self._last._replace(stamp=stamp_of(attempt.gradients))
+        return result
 
     def _read_streak(self, outcome: Outcome) -> tuple[int, bool | None]:
         """`streak` and `is_spike` of an `Attempt`. This is the step's one host sync."""
@@ -496,13 +513,11 @@ class GradClipper:
                 limits.run(rule, norms, own)
         self._tried = rules
 
-    def _check_patience(self, streak: int, result: ClipResult) -> None:
-        if self._patience is not None and streak > self._patience:
-            raise RuntimeError(
-                f"{streak} steps in a row were skipped, more than max_consecutive_skips="
-                f"{self._patience}. The last norm was {result.total_norm.item():.4g}; explain() "
-                "names the parameters that it came from."
-            )
+    def _check_replayed_steps(self) -> None:
+        """For an adapter to call on every rank, as a replayed CUDA graph runs none of our code."""
+        if self._last and self._streak.is_too_long(self._state):
+            outcome, model = self._last.outcome, Model(self._selection, checked=False)
+            raise self._streak.error(outcome.reason(), outcome, self.explain(), model)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.taken_apart(self, _own_attributes())

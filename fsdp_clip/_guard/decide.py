@@ -11,6 +11,7 @@ from torch import Tensor
 from .._engine.measure import Norms
 from .._engine.scale import coefficient
 from .._rules.rule import Rule, RuleState
+from .._rules.sigmas import Sigmas
 from . import limits
 from .state import State
 
@@ -37,6 +38,8 @@ def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: S
 
     skip_limit: float | Tensor
     skip_state: RuleState = {}
+    if isinstance(skip_above, Sigmas) and skip_above.floor is None:
+        skip_above = skip_above._with_floor(_floor_from(limit, total))
     if isinstance(skip_above, Rule):
         skip_limits, skip_state = limits.run(skip_above, total[None], state.skip_rule)
         skip_limit = skip_limits[0]
@@ -64,6 +67,13 @@ def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: S
     if norms.own is not norms.values:  # as under local SGD, where replicas differ for good reason
         scales = _scales(limit, thresholds, norms.own[clipped.start : clipped.stop], scalable)
     return Decision(thresholds, scales, least, skip_limit, finite, accepted, clip_state, skip_state)
+
+
+def _floor_from(limit: limits.Limit, like: Tensor) -> float | Tensor:
+    """A step that needs no clipping is no spike."""
+    if isinstance(limit, Tensor):
+        return limits.as_vector(limit, like).nan_to_num(0, 0, 0)
+    return limit if isinstance(limit, float) and limit < math.inf else 0.0
 
 
 def _scales(limit: limits.Limit, thresholds: Tensor, norms: Tensor, scalable: Tensor) -> Tensor:

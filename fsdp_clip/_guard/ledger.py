@@ -6,7 +6,7 @@ Note [Rounds]
   that we measure, whichever optimizer holds it. And `GradClipper.step`, like the optimizer wrappers
   of the frameworks, updates without knowing whether another optimizer is still to come.
 
-  So a `Ledger` stands before the scaler's four methods, and our own calls go through it too:
+  So a `Ledger` stands before the scaler's methods, and our own calls go through it too:
   1. It notes each gradient that is unscaled, so that nobody unscales it again.
   2. An update can be undone until the next loss is scaled. An optimizer that comes late reopens
      the round, and finds the scaler as it was. Each round still ends in one net update.
@@ -33,8 +33,9 @@ from .._torch.absent import needed_by
 from .._torch.dtensor import local_of
 from .._torch.optimizer_wrappers import layers_of
 from .._torch.tensors import stored_values, version_of
+from . import gate
 
-_METHODS = ("scale", "unscale_", "step", "update")
+_METHODS = ("scale", "unscale_", "step", "update", "load_state_dict")
 _NOT_UPDATED = (
     "This optimizer has new gradients, but the loss scaler has not been updated since it last "
     "unscaled them. Call scaler.update() in every step, also in one that you leave out. Under "
@@ -87,7 +88,10 @@ class Ledger:
     def _begin_round(self) -> None:
         self._notes: dict[int, _Note] = {}  # by the id of the parameter
         self._clipped: set[int] = set()  # the ids of the optimizers that we were given
+        # The scaler knows them by their ids, which would come back if they were freed.
+        self._met: dict[int, Optimizer] = {}
         self._update: _Update | None = None  # once the round has ended
+        self._loaded: dict[str, Any] | None = None  # a state that the scaler has got since
         self._owes_update = False
         # A replayed CUDA graph, and a pipeline stage without a loss, never call `scale`.
         self._saw_loss = False
@@ -98,6 +102,8 @@ class Ledger:
         if self._update:
             self._note_left_over(self._update.before)
             self._begin_round()
+        if self._notes:
+            self._accept_edits()
         self._saw_loss = True
         self._losses += 1
         return self._plain["scale"](*args, **kwargs)
@@ -114,6 +120,8 @@ class Ledger:
             self._check_not_replaced(optimizer)
         else:
             self._take_over(optimizer)
+        if gate.is_shut(optimizer):
+            gate.install(optimizer)  # Accelerate has just put another step in its place
         result = self._plain["step"](optimizer, *args, **kwargs)
         self.note(parameters_in([optimizer]), None)  # a fused optimizer unscales as it steps
         if self._owes_update:
@@ -123,7 +131,14 @@ class Ledger:
     def update(self, new_scale: Any = None) -> None:
         if self._update and self._update.is_ours:
             self._reopen(self._update)
+        if new_scale is not None:
+            self._loaded = None
         self.end_round(is_ours=False, new_scale=new_scale)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._plain["load_state_dict"](state_dict)
+        if self._update:  # a late optimizer still needs the old scale, but this one must remain
+            self._loaded = dict(state_dict)
 
     # Rounds
 
@@ -136,18 +151,30 @@ class Ledger:
             if not (self._saw_loss or only_to_step):
                 done |= self._clipped
             could_be_late = inner and (self._saw_loss or update.is_ours)
-            if could_be_late and done.isdisjoint(map(id, inner)):
+            if could_be_late and not self._has_had_its_turn(inner, done):
                 self._reopen(update)
             else:
                 for optimizer in inner:
                     self._check_not_replaced(optimizer)
                 self._begin_round()
+        self._met.update((id(each), each) for each in (*optimizers, *inner))
         if self._left_over:
             self._rescale_left_over(parameters_in(inner))
+
+    def _has_had_its_turn(self, optimizers: list[Optimizer], done: set[int]) -> bool:
+        if not done.isdisjoint(map(id, optimizers)):
+            return True
+        if self._saw_loss:
+            return False
+        # Without a loss to begin the next round, only its parameters tell of a new optimizer's.
+        earlier = parameters_in(each for key, each in self._met.items() if key in done)
+        return not set(map(id, earlier)).isdisjoint(map(id, parameters_in(optimizers)))
 
     def end_round(self, is_ours: bool, new_scale: Any = None) -> None:
         before = internals.snapshot(self.scaler)
         self._plain["update"](*([] if new_scale is None else [new_scale]))
+        if self._loaded:
+            self._plain["load_state_dict"](self._loaded)
         self._update, self._owes_update = _Update(before, is_ours), False
 
     def _reopen(self, update: _Update) -> None:
@@ -184,6 +211,13 @@ class Ledger:
             if stamp.memory or id(param) not in self._notes:
                 self._notes[id(param)] = _Note(stamp, self._losses, overflow)
 
+    def _accept_edits(self) -> None:
+        """Before another loss is scaled, a write to an unscaled gradient is no backward."""
+        for param in parameters_in(self._met.values()):
+            note, stamp = self._notes.get(id(param)), _stamp_of(param)
+            if note and note.losses == self._losses and note.stamp.memory == stamp.memory:
+                self._notes[id(param)] = note._replace(stamp=stamp)
+
     def is_unscaled(self, param: Tensor) -> bool:
         """Whether its gradient has been unscaled, and no backward has written to it since."""
         if (note := self._notes.get(id(param))) is None:
@@ -208,12 +242,12 @@ class Ledger:
             raise RuntimeError(_NOT_UPDATED)
 
     def _check_not_replaced(self, optimizer: Optimizer) -> None:
-        """More lenient, as a loop may well edit them before the scaler's own step."""
+        """More lenient, as a loop may well replace them before the scaler's own step."""
         for param in parameters_in([optimizer]):
             note = self._notes.get(id(param))
             if note is None or note.losses == self._losses:
                 continue
-            if _stamp_of(param).memory not in (None, note.stamp.memory):
+            if _stamp_of(param) not in (_Stamp(), note.stamp):
                 raise RuntimeError(_NOT_UPDATED)
 
     def has_strangers(self) -> bool:

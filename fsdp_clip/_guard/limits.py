@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base import devices
-from .._base.arguments import non_negative, norm_limit
+from .._base.arguments import is_flag, non_negative, norm_limit
 from .._rules.rule import Rule, RuleState
 
 MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor | None] | None
@@ -28,8 +28,7 @@ def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
             )
         return value
     if not isinstance(value, Mapping):
-        _refuse_class(value, "max_norm")
-        return norm_limit(value)
+        return norm_limit(_not_mistaken(value, "max_norm"))
     if groups is not None and (not groups or set(value) != set(groups)):
         lacking = [group for group in groups if group not in value]
         unknown = [key for key in value if key not in groups]
@@ -37,13 +36,13 @@ def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
             "The keys of max_norm must be the groups of clip_by, but it lacks "
             f"{lacking[:5]}, and {unknown[:5]} are no groups. Pass one number for each group."
         )
-    return [norm_limit(value[group]) for group in groups or value]
+    return [norm_limit(_not_mistaken(value[group], "max_norm")) for group in groups or value]
 
 
 def checked_skip_above(value: Any) -> float | Rule:
     if not isinstance(value, Rule):
-        _refuse_class(value, "skip_above")
-        return math.inf if value is None else non_negative(value, "skip_above")
+        limit = _not_mistaken(value, "skip_above")
+        return math.inf if limit is None else non_negative(limit, "skip_above")
     if value._only_clips:
         raise ValueError(
             f"{type(value).__name__} sets thresholds so close to the usual norm that it would skip "
@@ -52,9 +51,12 @@ def checked_skip_above(value: Any) -> float | Rule:
     return value
 
 
-def _refuse_class(value: Any, name: str) -> None:
+def _not_mistaken(value: Any, name: str) -> Any:
+    if is_flag(value):
+        raise TypeError(f"{name} is a threshold, not {value}. Pass None to turn it off.")
     if isinstance(value, type) and issubclass(value, Rule):
         raise TypeError(f"{name} must be an instance of a rule. Pass {value.__name__}().")
+    return value
 
 
 def as_vector(limit: float | Tensor | list[float | Tensor], like: Tensor) -> Tensor:

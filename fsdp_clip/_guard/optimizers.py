@@ -15,7 +15,18 @@ from .._base import devices
 from .._base.warn import warn_once
 from .._engine.gradients import Gradients
 from .._model.model import Model
-from .._torch.optimizer_wrappers import is_container, layers_of, members_of, report_outcome, step_of
+from .._model.selection import parameters_in
+from .._torch.optimizer_wrappers import (
+    is_accumulating,
+    is_container,
+    is_of_torchft,
+    layers_of,
+    members_of,
+    report_outcome,
+    step_of,
+)
+from .._torch.tensors import stored_values
+from .gate import refuse_sam
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
@@ -29,6 +40,8 @@ def as_list(optimizers: Optimizers) -> list[Optimizer]:
         given = list(optimizers)
     if not all(hasattr(each, "param_groups") for each in given):
         raise TypeError(f"Expected an optimizer or several, not {type(optimizers).__name__}.")
+    for optimizer in given:
+        refuse_sam(optimizer)
     return list({id(layers_of(each)[-1]): each for each in given}.values())
 
 
@@ -42,7 +55,20 @@ def steppable(given: Optimizers) -> list[Optimizer]:
                 f"{kind.__name__}.step needs an argument, such as a closure, so GradClipper.step "
                 "cannot call it. Call clip_() inside the closure, or before_step() before the step."
             )
+        if is_of_torchft(optimizer):
+            raise TypeError(
+                f"{kind.__name__}.step is also this replica's vote in TorchFT, which a skip would "
+                "leave out. Clip with fsdp_clip.clip_grad_norm_, and let TorchFT decide."
+            )
     return optimizers
+
+
+def check_not_accumulating(optimizers: Sequence[Optimizer]) -> None:
+    if any(map(is_accumulating, optimizers)):
+        raise RuntimeError(
+            "Accelerate is in the middle of accumulating these gradients, so a clip would change a "
+            "part of their sum. Make this call under `if accelerator.sync_gradients:`."
+        )
 
 
 @functools.lru_cache(maxsize=64)
@@ -56,23 +82,47 @@ def _needs_arguments(kind: Any) -> bool:
     return False
 
 
-def check_outsiders(model: Model, held: Sequence[Tensor], scaled: bool, multiplied: bool) -> None:
+def check_outsiders(model: Model, held: Sequence[Tensor], multiplied: bool) -> None:
     """Complain if the optimizers, which hold `held`, would update more than the clipper sees."""
     outsiders = model.parameters[model.own_count :]
     if not (unseen := sum(param.requires_grad for param in outsiders)):
         return
     cause = f"The optimizers hold {unseen} trainable parameters that this GradClipper does not"
     cure = "Build it from the modules that hold them all."
+    if not model.own_count:
+        raise ValueError(f"{cause}, as it has none: a generator can be read only once. {cure}")
     if model.tensors and not model.selection.roots and len(outsiders) == len(set(map(id, held))):
         raise RuntimeError(f"{cause}, and none that it does: its list is stale. {cure}")
-    if scaled:
-        raise ValueError(f"{cause}, so an overflow in them would reach the weights. {cure}")
     if multiplied:
         raise ValueError(f"{cause}, so multiply_by would leave their gradients out. {cure}")
     warn_once(
         f"{cause}. They are stepped, but neither clipped nor checked against skip_above. A "
-        f"non-finite gradient in them skips the step. {cure}"
+        f"non-finite gradient in them skips the step. {cure} In a trainer, make them part of the "
+        "model."
     )
+
+
+def drop_unowned(gradients: Gradients, known: Iterable[Optimizer], skipped: bool | Tensor) -> None:
+    """After a skip, clear the gradients that the loop may never clear. They would stay NaN.
+
+    A loop clears those of its optimizers or those of its model, so only those in both are safe.
+    They stay for `explain`.
+    """
+    if skipped is False:
+        return
+    held, own_count = set(map(id, parameters_in(known))), gradients.plan.own_count
+    for index, param in enumerate(gradients.parameters):
+        tensor, is_own = gradients.tensors[index], index < own_count
+        if tensor is None or (is_own and id(param) in held):
+            continue
+        if is_own and skipped is True:  # an optimizer that we do not know would step on zeros
+            param.grad = None
+        else:
+            values = tensor if tensor.layout is torch.strided else stored_values(tensor)
+            if skipped is True:
+                values.zero_()
+            else:
+                values.masked_fill_(skipped, 0)
 
 
 def can_skip_on_device(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._diagnose.blame import Measurement
 from .._engine.buffer import Columns
@@ -38,11 +39,18 @@ class Outcome(NamedTuple):
         accepted, skipped, _, _ = self.result._counts.tolist()
         return accepted + skipped
 
+    def reason(self) -> str:
+        """Why it was skipped. This costs a host sync."""
+        if not self.finite:
+            return "nonfinite"
+        return "requested" if self.result.total_norm.item() <= float(self.skip_limit) else "spike"
+
 
 class Attempt(NamedTuple):
     """A step that has been decided, but not yet reported or applied. It dies with the call."""
 
     gradients: Gradients
+    optimizers: Sequence[Optimizer] | None  # None for `clip_`
     scaled: ScaledStep | None
     limit: Limit
     own: Measurement | None  # from `blame`
@@ -50,6 +58,15 @@ class Attempt(NamedTuple):
     outcome: Outcome
     streak: int | None  # the steps that were skipped in a row, if the host has looked
     is_spike: bool | None  # likewise, if there is a `skip_above`
+
+    def reason(self) -> str:
+        reason, scaled = self.outcome.reason(), self.scaled
+        is_overflow = reason == "nonfinite" and scaled and scaled.loss_scale.item() > 1
+        return "overflow" if is_overflow else reason
+
+    def skipped(self) -> bool | Tensor:
+        """A bool if the host has looked."""
+        return self.outcome.result.skipped if self.streak is None else self.streak > 0
 
 
 def record(

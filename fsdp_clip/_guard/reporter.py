@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-import os
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,14 +37,13 @@ class Reporter:
         self,
         order: float,
         on_skip: Callable[[Incident], object] | None,
-        log: str | os.PathLike[str] | None,
+        log: Path | None,
         watch_ranks: bool,
     ) -> None:
         self._order, self.on_skip, self.log = order, on_skip, log
         self.watch = Watch() if watch_ranks else None
         self.reports_skips = on_skip is not None or log is not None
-        self.is_on = self.reports_skips or self.watch is not None
-        self.keeps_norms = self.is_on  # a closure turns this on too
+        self.keeps_norms = self.reports_skips or watch_ranks  # a closure turns this on too
         self._recent: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT)  # on the device
 
     def after_step(self, attempt: Attempt, context: object, known: Incident | None) -> ClipResult:
@@ -64,7 +63,7 @@ class Reporter:
         if self.keeps_norms:
             self._recent.append((norms.total, norms.dtype))
         if found:
-            self._announce(found, reach.hops_to_agree(gradients))
+            self._announce(found, is_lowest_rank(reach.hops_to_agree(gradients)))
             result.incidents.extend(found)
         return result
 
@@ -73,7 +72,13 @@ class Reporter:
 
     def incident_of(self, attempt: Attempt, explanation: Explanation, context: object) -> Incident:
         """Of one that is to be skipped. Every rank must call this."""
-        return self._incident(attempt, reason_of(attempt), explanation, context, skipped=True)
+        return self._incident(attempt, attempt.reason(), explanation, context, skipped=True)
+
+    def keep_before_an_error(self, incident: Incident, is_lowest: bool) -> None:
+        """This rank may be the only one to fail, so it neither communicates nor calls `on_skip`."""
+        if is_lowest and self.log is not None:
+            append_to_log(self.log, incident)
+        _logger.warning("%s", incident)
 
     def _explain_alarm(self, gradients: Gradients, alarm: Alarm, ranks: RankNorms) -> Explanation:
         """The averaged gradients tell nothing of such a fault, so their table is not printed."""
@@ -108,9 +113,8 @@ class Reporter:
         theirs = _contexts_of(suspects, own, hops) if suspects else {}
         return Incident(step, reason, norm, limit, explanation, skipped, recent_norms, own, theirs)
 
-    def _announce(self, found: list[Incident], hops: list[Hop]) -> None:
+    def _announce(self, found: list[Incident], is_lowest: bool) -> None:
         """Every rank calls `on_skip`, after the last collective. The lowest one writes the logs."""
-        is_lowest = -exchange.largest([-this_rank()], hops).item() == this_rank()
         try:
             for incident in found:
                 if incident.skipped and self.on_skip is not None:
@@ -123,12 +127,8 @@ class Reporter:
                     _logger.warning("%s", incident)
 
 
-def reason_of(attempt: Attempt) -> str:
-    """Why it was skipped."""
-    outcome, scaled = attempt.outcome, attempt.scaled
-    if not outcome.finite:
-        return "overflow" if scaled and scaled.loss_scale.item() > 1 else "nonfinite"
-    return "requested" if outcome.result.total_norm.item() <= float(outcome.skip_limit) else "spike"
+def is_lowest_rank(hops: list[Hop]) -> bool:
+    return -exchange.largest([-this_rank()], hops).item() == this_rank()
 
 
 def _contexts_of(

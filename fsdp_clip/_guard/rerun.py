@@ -29,6 +29,7 @@ from .._model.model import Model
 from .._model.selection import parameters_in
 from .._ranks import exchange
 from .._ranks.axis import world_size
+from .._ranks.collectives import Hop
 from .._ranks.layout import Scope
 from .._ranks.route import Route
 from .._torch import autograd, compiler, modes
@@ -37,7 +38,7 @@ from . import optimizers as stepping
 from . import scaling
 from .optimizers import Optimizers
 from .record import Attempt
-from .reporter import reason_of
+from .reporter import is_lowest_rank
 from .result import ClipResult
 
 if TYPE_CHECKING:
@@ -63,12 +64,21 @@ class _Step(NamedTuple):
     random_states: RandomStates
 
 
+class _Fault(NamedTuple):
+    """What is kept of a bad first run."""
+
+    incident: Incident
+    hops: list[Hop]
+    is_lowest_rank: bool
+    had_gradients: bool  # on this rank
+
+
 class Rerun:
     """What a clipper keeps for its closures. None of it is stored."""
 
     def __init__(self) -> None:
         self._buffers = SavedBuffers()
-        self._stages_agree = self._has_all_names = False
+        self._has_all_names = False
         self._is_in_closure = False  # it stays so if that raises
 
     def step(
@@ -89,25 +99,54 @@ class Rerun:
             )
         step = self._before_closure(clipper, optimizers, scaler, skip, context, multiply_by)
         try:
-            loss = self._run(closure)
+            loss = self._run(step, closure)
             outcome = self._after_first_run(step)
-            if isinstance(outcome, Incident):
+            if isinstance(outcome, _Fault):
                 del loss  # it may hold the first run's activations
                 trail = Trail(with_norms=clipper._blame is not None)
-                roots = [] if compiler.is_compiled(closure) else step.roots
-                with probing(roots, trail):
-                    loss = self._run(closure)
-                outcome = self._after_second_run(step, outcome, trail)
+                loss = self._run_again(step, closure, outcome, trail)
+                outcome = self._after_second_run(step, outcome.incident, trail)
         finally:
             self._buffers.release()
         return dataclasses.replace(outcome, loss=loss)
 
-    def _run(self, closure: Closure) -> Any:
+    def _run(self, step: _Step, closure: Closure) -> Any:
         self._is_in_closure = True
-        with torch.enable_grad():
-            loss = closure()
+        try:
+            with torch.enable_grad():
+                loss = closure()
+        except Exception:
+            self._restore(step)
+            raise
         self._is_in_closure = False
         return loss
+
+    def _run_again(self, step: _Step, closure: Closure, fault: _Fault, trail: Trail) -> Any:
+        try:
+            with probing([] if compiler.is_compiled(closure) else step.roots, trail):
+                loss = self._run(step, closure)
+            self._check_backward_ran(step, fault)
+        except Exception:
+            step.clipper._reporter.keep_before_an_error(fault.incident, fault.is_lowest_rank)
+            raise
+        return loss
+
+    @entry_point
+    def _check_backward_ran(self, step: _Step, fault: _Fault) -> None:
+        model = Model(step.clipper._selection, list(parameters_in(step.optimizers)), checked=False)
+        mine = [fault.had_gradients, _has_gradients(model)]
+        had_gradients, has_gradients = exchange.largest(mine, fault.hops).tolist()
+        if had_gradients and not has_gradients:
+            self._restore(step)
+            raise RuntimeError(
+                "The closure made no backward when it was called again after a bad step, so that "
+                "step was not taken. It probably reads a generator, which is now used up. Load the "
+                "micro-batches into a list, outside the closure."
+            )
+
+    def _restore(self, step: _Step) -> None:
+        self._buffers.restore()
+        step.clipper._statistics.save()
 
     @entry_point
     def _before_closure(
@@ -132,7 +171,7 @@ class Rerun:
             _require_names(model)
             self._has_all_names = True
         factors = Factors.of(multiply_by, model)
-        stepping.check_outsiders(model, held, scaler is not None, multiplied=factors is not None)
+        stepping.check_outsiders(model, held, multiplied=factors is not None)
         route = plan_for(model, {}, Scope.of(*clipper._process_groups)).route
         with modes.no_overrides():
             model_devices = {param.device for param in model.parameters}
@@ -143,55 +182,35 @@ class Rerun:
                 "A closure needs a host sync, which a CUDA graph cannot capture. Capture the "
                 "forward and the backward alone, and replay them in the closure."
             )
-        self._check_all_would_rerun(model, route, home)
+        clipper._check_reach(model, route, home)
+        _check_all_would_rerun(model, route)
 
         _clear_gradients(model)
-        self._buffers.save(_modules_of(model))
+        self._buffers.save(_modules_of(model), model.parameters)
         clipper._reporter.keeps_norms = True
-        # With `skip`, the replicas take one decision.
         skip = False if skip is None else skip
         roots, states = selection.roots, RandomStates(model_devices)
         return _Step(clipper, optimizers, scaler, skip, context, multiply_by, roots, states)
 
-    def _check_all_would_rerun(self, model: Model, route: Route, home: torch.device) -> None:
-        """A rank that ran the closure once would hang those that run it twice."""
-        if reach.is_under_join(model):
-            raise ValueError(
-                "Under DDP's Join, the ranks cannot agree to run a closure again. Leave it out, or "
-                f"give every rank the same number of batches. {reach.AFTER_JOIN}"
-            )
-        if route.scope.whole:
-            return
-        reached, stages = route.reached, route.between_stages
-        if stages and stages.size < world_size() and not self._stages_agree:
-            # One stage may name fewer groups than the others, and must not raise alone.
-            reached = -int(exchange.largest([-reached], route.hops(home, (stages,))))
-            self._stages_agree = reached == world_size()
-        if reached < world_size():
-            raise ValueError(
-                f"A closure may have to run again on every rank, but that decision would reach "
-                f"only {reached} of {world_size()}, and the others would hang. Pass process_group "
-                "to the GradClipper, with all the ranks that hold this model."
-            )
-
     @entry_point
-    def _after_first_run(self, step: _Step) -> ClipResult | Incident:
+    def _after_first_run(self, step: _Step) -> ClipResult | _Fault:
         """The step's result. Or else its fault, with everything as it was before the step."""
         clipper = step.clipper
         self._buffers.check_new_ones()
         state_before = [tensor.clone() for tensor in clipper._state.tensors()]
         attempt = _judge(step)
         if not attempt.streak:
-            return _finish(step, attempt, None)
+            return clipper._apply_and_step(attempt, step.context)
         if not _is_worth_a_second_run(attempt):
-            return _finish(step, attempt, _incident(step, attempt))
+            return clipper._apply_and_step(attempt, step.context, _incident(step, attempt))
 
-        self._buffers.restore()
-        fault = _incident(step, attempt)
+        self._restore(step)
+        model, hops = attempt.gradients.model, reach.hops_to_agree(attempt.gradients)
+        fault = _Fault(_incident(step, attempt), hops, is_lowest_rank(hops), _has_gradients(model))
         for tensor, before in zip(clipper._state.tensors(), state_before, strict=True):
             tensor.copy_(before)
         scaling.forget_unscaling(step.scaler, step.optimizers)
-        _clear_gradients(attempt.gradients.model)
+        _clear_gradients(model)
         torch.clear_autocast_cache()  # the fault may lie in a weight's cast
         step.random_states.restore()
         return fault
@@ -201,7 +220,7 @@ class Rerun:
         clipper = step.clipper
         attempt = _judge(step)
         if attempt.streak:
-            self._buffers.restore()
+            self._restore(step)
             explanation = _traced(clipper._reporter.explain(attempt), attempt, trail)
             incident = clipper._reporter.incident_of(attempt, explanation, step.context)
             incident.replay = "repeated"
@@ -212,7 +231,22 @@ class Rerun:
             incident.explanation = report.led_by(line, fault.explanation)
         if not step.roots:
             incident.explanation = report.led_by(_WITHOUT_MODULES, incident.explanation)
-        return _finish(step, attempt, incident)
+        return clipper._apply_and_step(attempt, step.context, incident)
+
+
+def _check_all_would_rerun(model: Model, route: Route) -> None:
+    """A rank that ran the closure once would hang those that run it twice."""
+    if reach.is_under_join(model):
+        raise ValueError(
+            "Under DDP's Join, the ranks cannot agree to run a closure again. Leave it out, or "
+            f"give every rank the same number of batches. {reach.AFTER_JOIN}"
+        )
+    if not route.scope.whole and route.reached < world_size():
+        raise ValueError(
+            f"A closure may have to run again on every rank, but that decision would reach only "
+            f"{route.reached} of {world_size()}, and the others would hang. Pass process_group "
+            "to the GradClipper, with all the ranks that hold this model."
+        )
 
 
 @needed_by("a closure")
@@ -220,7 +254,6 @@ def _require_names(model: Model) -> None:
     """Or a lost one would end the run at its first bad step."""
     for wrapper in model.wrappers:
         wrapper.require_for_closure()
-    reach.require_replicas(model)
     autograd.require_names()
     compiler.require_names()
 
@@ -237,6 +270,10 @@ def _clear_gradients(model: Model) -> None:
         wrapper.drop_unreduced()
 
 
+def _has_gradients(model: Model) -> bool:
+    return any(param.grad is not None for param in model.parameters)
+
+
 def _modules_of(model: Model) -> list[nn.Module]:
     """With repeats, if roots share some."""
     trees = zip(model.trees, model.selection.roots, strict=True)
@@ -246,7 +283,7 @@ def _modules_of(model: Model) -> list[nn.Module]:
 def _is_worth_a_second_run(attempt: Attempt) -> bool:
     """None could save a step whose skip was asked for, whatever else is wrong with it."""
     was_requested = bool(attempt.norms.values[attempt.norms.columns.skip.start])
-    objects = was_requested or reason_of(attempt) not in ("nonfinite", "spike")
+    objects = was_requested or attempt.reason() not in ("nonfinite", "spike")
     # An empty stage may have no loss scaler, and so know nothing of an overflow.
     return not exchange.largest([objects], reach.hops_to_agree(attempt.gradients))
 
@@ -260,9 +297,3 @@ def _traced(explanation: Explanation, attempt: Attempt, trail: Trail) -> Explana
     if attempt.outcome.finite:
         return report.with_largest_micro_batch(explanation, trail, attempt.gradients)
     return report.with_first_module(explanation, trail, attempt.gradients)
-
-
-def _finish(step: _Step, attempt: Attempt, incident: Incident | None) -> ClipResult:
-    result = step.clipper._apply(attempt, step.context, incident)
-    step.clipper._step_unless_skipped(step.optimizers, step.scaler, attempt)
-    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._engine.gradients import Gradients
 from .._engine.scale import unscale_
 from .._model.selection import parameters_in
 from .._torch import scaler as internals
+from .._torch.classes import ShardedGradScaler
 from .._torch.optimizer_wrappers import layers_of, own_scaler
 from .ledger import Ledger
 
@@ -55,6 +57,7 @@ class ScaledStep:
     ) -> None:
         self._ledger, self._optimizers, self._gradients = Ledger.of(scaler), optimizers, gradients
         self._ledger.resume(optimizers)
+        self.scaler = scaler
         self.loss_scale = internals.scale_of(scaler, gradients.device)
         self._overflow = torch.zeros_like(self.loss_scale, dtype=torch.bool)
 
@@ -69,6 +72,25 @@ class ScaledStep:
             not (id(param) in held or self._ledger.is_unscaled(param))
             for param in gradients.parameters
         ]
+        if not isinstance(scaler, ShardedGradScaler):  # that one allows it in torch too
+            self._check_not_half()
+
+    def _check_not_half(self) -> None:
+        gradients = self._gradients
+        if not (torch.float16 in gradients.batches.dtypes or gradients.idle or gradients.outsiders):
+            return
+        pieces = zip(gradients.parameters, gradients.tensors, strict=True)
+        # A parameter stands in for its missing gradient, so that all ranks raise.
+        dtypes = {
+            param.dtype if grad is None else grad.dtype
+            for param, grad in itertools.compress(pieces, self._is_scaled)
+            if grad is not None or param.requires_grad
+        }
+        if torch.float16 in dtypes:
+            raise ValueError(
+                "Attempting to unscale FP16 gradients, whose small values would become 0. Keep the "
+                "trained parameters in float32, and use autocast."
+            )
 
     def _check_all_are_held(self) -> None:
         held = set(map(id, parameters_in(self._optimizers)))
@@ -85,7 +107,8 @@ class ScaledStep:
         own. The norm carries the same news.
         """
         gradients, is_scaled = self._gradients, self._is_scaled
-        batches = gradients.batches if all(is_scaled) else gradients.batches_of(is_scaled)
+        is_usual = all(is_scaled) and not gradients.outsiders
+        batches = gradients.batches if is_usual else gradients.batches_of(is_scaled)
         unscale_(batches, self.loss_scale)
         self._ledger.record(self._optimizers, self._overflow, stepped=False)  # in case of an error
 

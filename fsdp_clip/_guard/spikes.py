@@ -25,6 +25,6 @@ class SpikeRate:
         if sum(runs) - max(runs) > max(len(self._recent), _FEWEST) / 10:
             warn_once(
                 "Over a tenth of the recent steps were skipped as spikes, so skip_above is "
-                "probably skipping sound steps. Raise it, or pass Sigmas(floor=max_norm).",
+                "probably skipping sound steps. Raise it, or give Sigmas a higher floor.",
                 never_raise=True,
             )

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .._base.devices import CPU, move
+from .._engine.labels import as_once_merged
 from .._rules.adagc import AdaGC
 from .._rules.autoclip import AutoClip
 from .._rules.rule import Rule, RuleState
@@ -37,7 +38,7 @@ class State:
 
     def __init__(self, groups: Sequence[str]) -> None:
         self._group_count = max(len(groups), 1)
-        self._groups = 1 + _digest(repr(list(groups))) if groups else 0
+        self._labels, self._groups = groups, _checksum(groups)
         self._rules: dict[str, Rule | None] = {"max_norm": None, "skip_above": None}
         self._states: dict[str, RuleState] = {"max_norm": {}, "skip_above": {}}
         with torch.inference_mode(False):
@@ -131,7 +132,10 @@ class State:
                 f"This GradClipper state has format {version:g}, but this release reads format "
                 f"{FORMAT}. Upgrade fsdp_clip."
             )
-        self._check_kind(int(_entry(stored, "adaptive", whole=True)))
+        groups, kind = divmod(int(_entry(stored, "adaptive", whole=True)), 1 << _KIND_BITS)
+        self._check_kind(kind)
+        if groups != self._groups:
+            stored = self._with_groups_apart(stored, groups)
         counts = [int(_entry(stored, key, whole=True)) for key in COUNTS]
         for key in STATISTICS:
             _entry(stored, key, whole=key == "norm_count")
@@ -141,8 +145,7 @@ class State:
             for name, value in state.items():
                 self._states[option][name].copy_(value)
 
-    def _check_kind(self, adaptive: int) -> None:
-        groups, kind = divmod(adaptive, 1 << _KIND_BITS)
+    def _check_kind(self, kind: int) -> None:
         if kind != (own := _kind(self._rules["max_norm"])):
             names = ["a fixed threshold", *(each.__name__ for each in _KINDS[1:])]
             saved = names[kind] if kind < len(names) else "a rule of another class"
@@ -151,11 +154,21 @@ class State:
                 f"This state was saved with {saved}, but the clipper has {here}. Load it into a "
                 "clipper of the same kind, and then assign the new `max_norm`."
             )
-        if groups != self._groups:
+
+    def _with_groups_apart(self, stored: Mapping[str, Any], checksum: int) -> Mapping[str, Any]:
+        """Each model's group goes on from the one in which an earlier release has merged it."""
+        merged, sources = as_once_merged(self._labels)
+        if checksum != _checksum(merged):
             raise ValueError(
                 "This state was saved with other groups than the clipper has. Use the same "
                 "clip_by on the same model, or skip loading to start afresh."
             )
+        by_group = {
+            key: value[sources]
+            for key, value in stored.items()
+            if key.startswith("max_norm.") and getattr(value, "shape", ())[:1] == (len(merged),)
+        }
+        return {**stored, **by_group}
 
     def _loaded(self, option: str, stored: Mapping[str, Any]) -> RuleState:
         rule = self._rules[option]
@@ -175,6 +188,12 @@ class State:
                     f"{tuple(state[name].shape)} that this clipper's rule has. Give the rule the "
                     "settings with which the state was saved, or skip loading to start afresh."
                 )
+            # A user's own rule may have a use for such values.
+            if isinstance(rule, _KINDS) and not value.isfinite().all():
+                raise ValueError(
+                    f"The state's {key!r} is not finite, so this rule would skip every step. Load "
+                    "an earlier state, or skip loading to start afresh."
+                )
             state[name] = value
         return state
 
@@ -182,6 +201,10 @@ class State:
 def _kind(rule: Rule | None) -> int:
     known = (index for index, kind in enumerate(_KINDS) if isinstance(rule, kind))
     return next(known, 256 + _digest(type(rule).__name__) % ((1 << _KIND_BITS) - 256))
+
+
+def _checksum(groups: Sequence[str]) -> int:
+    return 1 + _digest(repr(list(groups))) if groups else 0
 
 
 def _digest(text: str) -> int:

@@ -83,8 +83,9 @@ def require_for_closure(ddp: Any) -> None:
 
 
 def reset_unfinished_reducer(ddp: Any) -> None:
-    """It would refuse the next forward."""
+    """It would refuse the next forward. All its ranks must call this."""
     if _is_unfinished(ddp):
+        dist.barrier(ddp.process_group)  # or its all-reduces would write into the next gradients
         ddp.reducer._reset_state()
 
 
@@ -94,6 +95,12 @@ def averaged_by(ddp: Any) -> list[Tensor]:
 
 def has_ever_reduced(ddp: Any) -> bool:
     return any(ddp.reducer.get_backward_stats())
+
+
+def names_of_hooks(unit: Any) -> list[str]:
+    """Of its communication hooks. They only add to the words of an error."""
+    hooks = getattr(ddp_of(unit), "_comm_hooks", ())
+    return [getattr(hook, "__name__", type(hook).__name__) for hook, _ in hooks]
 
 
 def around_this_forward() -> Any:

@@ -43,11 +43,30 @@ def own_scaler(optimizer: Any) -> Any:
     return getattr(precision, "scaler", None)
 
 
+def is_accumulating(optimizer: Any) -> bool:
+    """Whether it is Accelerate's, and waits for more micro-batches."""
+    state = getattr(optimizer, "__dict__", {}).get("gradient_state")
+    return state is not None and not state.sync_gradients
+
+
+def is_of_torchft(value: Any) -> bool:
+    """The step of such an optimizer is also its vote, for which the other replicas wait."""
+    return any("torchft" in kind.__module__.split(".") for kind in type(value).__mro__)
+
+
+def tell_scheduler(optimizer: Any, skipped: bool) -> None:
+    for layer in layers_of(optimizer):
+        attributes = getattr(layer, "__dict__", {})
+        if "_is_overflow" in attributes:  # Accelerate and Trainer hold theirs back
+            attributes["_is_overflow"] = skipped
+        if skipped:  # or after a first step, torch's would warn that they come too early
+            attributes["_opt_called"] = True
+
+
 def report_outcome(optimizer: Any, skipped: bool) -> None:
     """Do the bookkeeping that a wrapper needs for a step, also for one that is left out."""
+    tell_scheduler(optimizer, skipped)
     attributes = getattr(optimizer, "__dict__", {})
-    if "_is_overflow" in attributes:  # Accelerate holds its scheduler back
-        attributes["_is_overflow"] = skipped
     if skipped and "_on_after_step" in attributes:  # Lightning counts the step all the same
         optimizer._on_before_step()
         optimizer._on_after_step()

@@ -1,4 +1,4 @@
-"""What the adapters share. Like them, it uses only the public names of fsdp_clip."""
+"""What the adapters share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
@@ -33,6 +34,8 @@ class HostedClipper:
     """
 
     def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
+        if type(max_norm) in (int, float) and max_norm == 0:  # as in Trainer and Lightning
+            max_norm = math.inf
         self.options = dict(options)
         self.is_leader = False  # this rank logs the incidents
         self.result: ClipResult | None = None
@@ -55,6 +58,8 @@ class HostedClipper:
             labels = max_norm if isinstance(max_norm, Mapping) else ["all"]
             checked["clip_by"] = {label: [] for label in labels}
         self.clipper = GradClipper([], max_norm, **checked)
+        if options.get("incident_log") is not None:  # the working directory may change till `bind`
+            self.options["incident_log"] = Path(options["incident_log"]).expanduser().absolute()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loss"}
@@ -73,6 +78,17 @@ class HostedClipper:
             self.clipper.load_state_dict(state)
         if afresh:
             self._largest, self._last_skip_step = -math.inf, 0
+
+    def group_for(self, models: Iterable[nn.Module], ranks: int) -> Any:
+        """The `process_group` for a trainer whose `ranks` all hold `models`.
+
+        Shards may lie along axes that they do not name. DDP names all ranks itself, and then can go
+        on under `Join`.
+        """
+        if (given := self.options.get("process_group")) is not None:
+            return given
+        is_the_world = dist.is_initialized() and dist.get_world_size() == ranks > 1
+        return dist.group.WORLD if is_the_world and any(map(_is_sharded, models)) else None
 
     def build(self, model: Any, changes: Mapping[str, Any]) -> GradClipper:
         """A new clipper, with the options and whatever has been assigned to `clipper`."""
@@ -182,6 +198,12 @@ def save_atomically(value: object, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _is_sharded(model: nn.Module) -> bool:
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    has_units = not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
+    return has_units or any(hasattr(param, "to_local") for param in model.parameters())
+
+
 def _listed(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {k: list(v) if isinstance(v, Iterator) else v for k, v in mapping.items()}
 
@@ -189,6 +211,18 @@ def _listed(mapping: Mapping[str, Any]) -> dict[str, Any]:
 def held_by(optimizers: Iterable[Any]) -> dict[int, nn.Parameter]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return {id(param): param for group in groups for param in group["params"]}
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class Options:
     track: Any = None
     clip_by: Any = None
     skip_above: Any = None
-    max_consecutive_skips: int | None = None
+    max_consecutive_skips: int | None = 100
     on_skip: Any = None
     incident_log: Any = None
     blame: bool = False
@@ -42,9 +42,11 @@ def options_in(config: Options) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(Options)}
 
 
-def real_world() -> Any:
+def whole_job(stages: Any) -> Any:
     """The group of all ranks. In a dry run that is fake, and only the stages' group may be real."""
-    return dist.group.WORLD if dist.is_initialized() and dist.get_backend() != "fake" else None
+    if not dist.is_initialized() or (stages and dist.get_backend() == "fake"):
+        return None
+    return dist.group.WORLD
 
 
 class UnsyncedClipper(HostedClipper):
@@ -66,7 +68,7 @@ class UnsyncedClipper(HostedClipper):
     def bind_to_world(self, model_parts: Any, stages: Any) -> None:
         """In these trainers every rank holds a part of the one model."""
         is_leader = not dist.is_initialized() or dist.get_rank() == 0
-        self.bind(model_parts, is_leader, pp_mesh=stages, process_group=real_world())
+        self.bind(model_parts, is_leader, pp_mesh=stages, process_group=whole_job(stages))
 
     def end(self, result: ClipResult) -> None:
         super().end(result)
@@ -74,6 +76,8 @@ class UnsyncedClipper(HostedClipper):
             self._last_skip_step = (result.skipped * self._step).clamp(min=self._last_skip_step)
 
     def metrics(self, is_logged: bool = True) -> dict[str, float]:
+        """Every rank must call this."""
+        self.clipper._check_replayed_steps()
         metrics = super().metrics(is_logged)
         step = int(metrics["clip/last_skip_step"])
         if step > self._told_step and self.is_leader and not self.reports_incidents:

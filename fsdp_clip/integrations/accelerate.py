@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 import fsdp_clip
 from fsdp_clip import GradClipper
 
+from .._guard import gate
 from ._adapter import MaxNorm, held_by, set_aside
 from ._context import StepLoss
 from ._ddp import AsCalled
@@ -95,7 +97,11 @@ class _Attachment:
         loose = [param for key, param in held_by(optimizers).items() if key not in inside]
         unprepared = nn.ModuleDict({"unprepared": nn.ParameterList(loose)})
         self._models = [*map(self._as_called, models), unprepared]
-        self._host.bind(self._models, self._accelerator.is_main_process, norm_type=norm_type)
+        for optimizer in optimizers:
+            gate.install(optimizer)
+        group = self._host.group_for(models, self._accelerator.num_processes)
+        is_main = self._accelerator.is_main_process
+        self._host.bind(self._models, is_main, norm_type=norm_type, process_group=group)
         self._steps = {
             id(each): self._steps.get(id(each)) or _Step(each, self._host.loss)
             for each in optimizers
@@ -127,12 +133,27 @@ class _Attachment:
             )
         others = [param for key, param in known.items() if key not in given and param.is_leaf]
         steps = self._steps_of(given)
-        if only_measures:
-            self._unscale(steps)
-            return self._norm_without(others, norm_type)
-        if self._follows_max_norm:
-            self.clipper.max_norm = max_norm
-        return self._guard(steps, others)
+        with contextlib.ExitStack() as stack:
+            for holder in self._holders.values() if self._accelerator.sync_gradients else ():
+                stack.enter_context(holder.accepting_local_sgd())
+            if only_measures:
+                self._unscale(steps)
+                return self._norm_without(others, norm_type)
+            if self._follows_max_norm:
+                self.clipper.max_norm = max_norm
+            return self._guard(steps, others) if given else self._guard_nothing(steps, others)
+
+    def _guard_nothing(self, steps: list[_Step], others: list[nn.Parameter]) -> Tensor:
+        """Under FSDP1, a filter by `.grad` may leave one rank nothing, and the others some."""
+        with _without_gradients():
+            norm = self._guard(steps, others)
+        if norm == 0:
+            warnings.warn(
+                "`parameters` is empty, so nothing is clipped. A generator or a filter can be read "
+                "only once. Pass model.parameters(), or make a list of it.",
+                stacklevel=3,
+            )
+        return norm
 
     def _guard(self, steps: list[_Step], others: list[nn.Parameter]) -> Tensor:
         """One decision for the optimizers of `steps`. All parameters but `others` are clipped."""
@@ -169,8 +190,7 @@ class _Attachment:
 
     def _are_all_zero(self, others: list[nn.Parameter]) -> bool:
         """All ranks answer alike, also one whose shards have no gradients in a sound step."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No gradient to clip")
+        with _without_gradients():
             return bool(self._norm_without(others) == 0)
 
     def _steps_of(self, given: dict[int, Tensor]) -> list[_Step]:
@@ -212,6 +232,13 @@ class _Attachment:
         return self._free_memory(*objects)
 
 
+@contextlib.contextmanager
+def _without_gradients() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No gradient to clip")
+        yield
+
+
 class _Step:
     """Stands in for the `step` of a prepared optimizer, to tell Accelerate of our skips."""
 
@@ -239,9 +266,8 @@ class _Step:
         step = self._original or type(optimizer).step.__get__(optimizer)
         if not optimizer.gradient_state.sync_gradients:
             return step(*args, **kwargs)
-        skips = self.skipped_norm is not None and not self.has_gradients()
         self.settle(None)
         self._loss.close()  # also in a step without a clip
-        result = step(*args, **kwargs)  # after a skip it applies nothing, but updates the scaler
-        optimizer._is_overflow = optimizer._is_overflow or skips
+        result = step(*args, **kwargs)  # after a skip it only updates the scaler
+        optimizer._is_overflow = optimizer._is_overflow or gate.is_shut(optimizer.optimizer)
         return result

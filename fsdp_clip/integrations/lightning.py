@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch.optim import Optimizer
 
 from fsdp_clip import GradClipper
 
-from ._adapter import HostedClipper, MaxNorm, held_by, set_aside
+from .._guard import gate
+from ._adapter import HostedClipper, MaxNorm, held_by, replaced, set_aside
 from ._releases import require
 
 __all__ = ["GradClipCallback"]
 
 _SUPPORTED = (2, 6), (3, 0)
 _LOG_KEY = "fsdp_clip_log"
+_HOOK = "clip_gradients"  # Lightning files each metric under a hook, and ours under this one
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -41,7 +44,8 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
     """Clips by norm, skips bad steps, logs and checkpoints, through a `GradClipper`.
 
     Use it in place of `gradient_clip_val`. Like that, it measures the gradients that the
-    optimizer holds. `options` go to `GradClipper`.
+    optimizer holds, after the module's `on_before_optimizer_step`, and a `max_norm` of 0 does not
+    clip. `options` go to `GradClipper`.
     """
 
     def __init__(self, max_norm: MaxNorm, **options: Any) -> None:
@@ -72,7 +76,10 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
                 "GradClipCallback guards one optimizer, as it cannot tell which of several step "
                 "together. Call GradClipper.step in your training_step instead."
             )
-        self._host.bind(trainer.model, trainer.is_global_zero)
+        for optimizer in trainer.optimizers:
+            gate.install(optimizer)
+        group = self._host.group_for([trainer.model], trainer.world_size)
+        self._host.bind(trainer.model, trainer.is_global_zero, process_group=group)
         # Later, fully_shard may show copies in their place.
         self._first_parameters: list[Tensor] = list(trainer.model.parameters())
 
@@ -93,9 +100,20 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         self._has_gradients = True
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        """Next come the module's hook of this name and Lightning's own clip, which ours follows."""
         if not self._has_gradients:  # training_step returned None
             return
         self._has_gradients = False
+        plugin, stand_in = trainer.precision_plugin, contextlib.ExitStack()
+
+        def clip(*args: Any, **kwargs: Any) -> None:
+            stand_in.close()
+            plugin._clip_gradients(*args, **kwargs)
+            self._guard(trainer, pl_module, optimizer)
+
+        stand_in.enter_context(replaced(plugin, "_clip_gradients", clip))
+
+    def _guard(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         # Nobody zeroes the gradients that the optimizer does not hold, so they grow without end.
         held, params = held_by([optimizer]), (*trainer.model.parameters(), *self._first_parameters)
         scaler = _scaler_of(trainer)
@@ -103,9 +121,13 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         with set_aside(param for param in params if id(param) not in held and param.is_leaf):
             self._host.before_step([optimizer], scaler, trainer.global_step + 1, loss_scale)
         metrics = self._host.metrics(is_logged=trainer._logger_connector.should_update_logs)
+        for logged in trainer._results.values():
+            if logged.meta.fx != _HOOK:  # the module's own keep their names
+                metrics.pop(logged.meta.name, None)
         # Lightning would upload each Python number to the GPU, with a sync. Tensors stay put.
         values = torch.tensor(list(metrics.values()), device="cpu").unbind()
-        pl_module.log_dict(dict(zip(metrics, values, strict=True)), on_step=True, on_epoch=False)
+        with replaced(pl_module, "_current_fx_name", _HOOK):
+            pl_module.log_dict(dict(zip(metrics, values, strict=True)))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_LOG_KEY] = self._host.log_state()

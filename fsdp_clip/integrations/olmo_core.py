@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fsdp_clip import ClipResult, GradClipper
 
-from ._adapter import ASSIGNABLE
+from ._adapter import ASSIGNABLE, replaced
 from ._pretraining import Options, UnsyncedClipper, options_in
 from ._releases import require
 
@@ -82,7 +82,8 @@ class GradClipCallback(Options, Callback):
             self._optimizers = [module.optim]
         self._stand_ins = contextlib.ExitStack()
         self._last_accepted: dict[str, Tensor] = {}
-        self._is_loaded = False
+        self._has_accepted = self._is_loaded = False
+        self._hidden: dict[str, float] = {}  # metrics, until the other callbacks have judged theirs
         self._due_step = self._done_step = 0
 
     def pre_optim_step(self) -> None:
@@ -92,10 +93,10 @@ class GradClipCallback(Options, Callback):
         """
         module, (*others, last) = self.trainer.train_module, self._optimizers
         self._due_step = self.step
-        self._stand_ins.enter_context(_replaced(module, "max_grad_norm", None))
+        self._stand_ins.enter_context(replaced(module, "max_grad_norm", None))
         for optimizer in others:
-            self._stand_ins.enter_context(_replaced(optimizer, "step", lambda: None))
-        self._stand_ins.enter_context(_replaced(last, "step", self._guarded_step))
+            self._stand_ins.enter_context(replaced(optimizer, "step", lambda: None))
+        self._stand_ins.enter_context(replaced(last, "step", self._guarded_step))
 
     def on_error(self, exc: BaseException) -> None:
         self._stand_ins.close()
@@ -125,9 +126,13 @@ class GradClipCallback(Options, Callback):
         """They skip without a host sync, by multiplying their update by 0, which a NaN survives.
 
         They also judge each step by the losses and norms before it, and one NaN among those would
-        skip all steps until it is forgotten.
+        skip all steps until it is forgotten. So a skipped step repeats the last accepted one there.
+        Until there is one, it leaves nothing, which takes a host sync.
         """
         skipped = result.skipped
+        if not self._has_accepted:
+            with cuda_sync_debug_mode(0):
+                self._has_accepted = not skipped
         has_limit = self.max_norm is not None or self.trainer.train_module.max_grad_norm is not None
         norm = self._unless_skipped("norm", result.total_norm, skipped)
         for optimizer in self._optimizers:
@@ -140,8 +145,11 @@ class GradClipCallback(Options, Callback):
                     if param.grad is not None:
                         get_local_tensor(param.grad).masked_fill_(skipped, 0)
             factor = functools.partial(_factor, optimizer.get_step_factor, skipped)
-            with _replaced(optimizer, "get_step_factor", factor):
+            with replaced(optimizer, "get_step_factor", factor):
                 optimizer.step()
+            if not self._has_accepted:
+                optimizer._losses.clear()
+                optimizer._grad_norms.clear()
 
     def _unless_skipped(self, name: str, value: Tensor, skipped: Tensor) -> Tensor:
         """`value`, or else that of the last step that was accepted."""
@@ -164,13 +172,24 @@ class GradClipCallback(Options, Callback):
                 trainer.record_metric(name, value)
 
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """The trainer has checked the loss by now, so a skipped step gets its own back."""
-        loss = metrics.pop(_TRUE_LOSS, None)
-        if loss is not None and metrics.get(_SKIPPED):
+        """The trainer has checked the loss by now, so a skipped step gets its own back.
+
+        But a NaN would blind a callback that keeps a window of them, so only loggers get that.
+        """
+        loss, self._hidden = metrics.pop(_TRUE_LOSS, None), {}
+        if not metrics.get(_SKIPPED):
+            return
+        if loss is not None:
             metrics[common.TRAIN_CE_LOSS_METRIC] = loss
             metrics.pop(common.TRAIN_PPL_METRIC, None)
             if loss < 10:  # the trainer's own bound
                 metrics[common.TRAIN_PPL_METRIC] = math.exp(loss)
+        for name in (common.TRAIN_CE_LOSS_METRIC, common.OPTIM_GRAD_NORM_METRIC):
+            if not math.isfinite(metrics.get(name, 0)):
+                self._hidden[name] = metrics.pop(name)
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        metrics.update(self._hidden)
 
     def state_dict(self) -> dict[str, Any]:
         return self._host.whole_state()
@@ -187,15 +206,3 @@ class GradClipCallback(Options, Callback):
 @torch.compiler.disable  # as OLMo-core's own is, for optimizers that are compiled
 def _factor(own: Callable[[], Tensor], skipped: Tensor) -> Tensor:
     return own() * ~skipped
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)

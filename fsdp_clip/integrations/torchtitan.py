@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from fsdp_clip import ClipResult, GradClipper, Rule
 
+from .._torch.optimizer_wrappers import is_of_torchft
 from ._adapter import MaxNorm
-from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in, real_world
+from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in, whole_job
 from ._releases import require
 from ._stored_count import StoredCount
 
@@ -49,6 +50,11 @@ class GuardedOptim(optim.Optim):
                 raise ValueError(
                     "GuardedOptim does the clipping, so gradient_clipper would never run. Leave "
                     "it out, and give norm_type to GuardedOptim.Config."
+                )
+            if is_of_torchft(self.optimizer):
+                raise ValueError(
+                    "Under TorchFT, a step that GuardedOptim skips would lack this replica's vote. "
+                    "Use TorchFTOptim, with gradient_clipper=GradientClipper.Config()."
                 )
             if getattr(self, _GRAPH) and (causes := _causes_of_a_sync(self)):
                 raise ValueError(
@@ -99,8 +105,6 @@ class GuardedOptim(optim.Optim):
 
 def _causes_of_a_sync(config: GuardedOptim.Config) -> list[str]:
     causes = [name for name in (*REPORTING_OPTIONS, "watch_ranks") if getattr(config, name)]
-    if config.max_consecutive_skips is not None:
-        causes.append("max_consecutive_skips")
     if not all(getattr(each, "fused", False) for each in config.optimizer.optimizers):
         causes.append("an optimizer that is not fused")
     return causes
@@ -138,7 +142,7 @@ class _SchedulerExtras:
 
     def _load(self, state: dict[str, Any]) -> None:
         count = state["last_epoch"]
-        if isinstance(count, StoredCount):
+        if hasattr(count, "clipper"):
             self._host.load_whole_state(torch.load(io.BytesIO(count.clipper), weights_only=True))
         else:
             self._host.warn_of_fresh_start()
@@ -170,10 +174,14 @@ class GradientClipper(optim.GradientClipper):
         )
         if self._clipper is None or not same:
             stages = parallelism_context.get_optional_mesh("pp")
-            whole = real_world() if stages else None
             self._parameters = list(parameters)
             self._clipper = GradClipper(
-                parameters, max_norm, self.config.norm_type, pp_mesh=stages, process_group=whole
+                parameters,
+                max_norm,
+                self.config.norm_type,
+                pp_mesh=stages,
+                process_group=whole_job(stages),
+                max_consecutive_skips=None,
             )
         self._clipper.max_norm = max_norm
         return self._clipper.clip_().total_norm

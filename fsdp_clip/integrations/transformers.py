@@ -6,10 +6,12 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fsdp_clip import GradClipper
 
-from ._adapter import HostedClipper, MaxNorm
+from ._adapter import HostedClipper, MaxNorm, held_by
 from ._releases import require
 
 require("transformers", (4, 57), (6, 0))
@@ -26,24 +28,26 @@ _METHODS = (
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
     "log",
+    "train",
     "training_step",
 )
 _HIDING_BACKENDS = ("DEEPSPEED", "MEGATRON_LM", "XLA")
+_NOT_CLIPPED = (
+    "This Trainer steps without having called _get_grad_norm, so fsdp_clip has not clipped. Use "
+    "Trainer's own loop and optimizer step, or GradClipper in yours."
+)
 
 
 def attach(trainer: Trainer, *, max_norm: MaxNorm | None = None, **options: Any) -> _Takeover:
     """Make `trainer` clip, skip bad steps, log and checkpoint through a `GradClipper`.
 
-    Call it before `trainer.train()`, on every rank. `max_norm` defaults to
-    `args.max_grad_norm`, where 0 only measures. `options` go to `GradClipper`.
+    Call it before `trainer.train()`, on every rank. `max_norm` follows
+    `args.max_grad_norm` by default, and 0 only measures. `options` go to `GradClipper`.
 
     Returns:
         An object whose `clipper` is the `GradClipper`, which is built anew when training starts.
     """
     _check(trainer)
-    if max_norm is None:
-        limit = trainer.args.max_grad_norm
-        max_norm = limit if limit and limit > 0 else math.inf
     takeover = _Takeover(trainer, max_norm, options)
     for name in _METHODS:
         setattr(trainer, name, getattr(takeover, name))
@@ -73,17 +77,45 @@ class _Takeover(TrainerCallback):
     def __init__(self, trainer: Trainer, max_norm: MaxNorm, options: dict[str, Any]) -> None:
         self._trainer = trainer
         self._original = {name: getattr(trainer, name) for name in _METHODS}
-        self._host = HostedClipper(max_norm, options)
+        self._followed = self._trainers_limit() if max_norm is None else None
+        self._host = HostedClipper(self._followed if max_norm is None else max_norm, options)
         self._checkpoint: str | None = None
-        self._has_clipped = False
+        self._has_begun = self._has_clipped = self._has_backward = False
 
     @property
     def clipper(self) -> GradClipper:
         return self._host.clipper
 
+    def _trainers_limit(self) -> float:
+        limit = self._trainer.args.max_grad_norm
+        return limit if limit and limit > 0 else math.inf
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may have a loop of its own, which runs none of our other methods."""
+        self._has_begun = self._has_clipped = self._has_backward = False
+        with register_optimizer_step_pre_hook(self._before_any_step):
+            output = self._original["train"](*args, **kwargs)
+        if self._has_backward and not (self._has_begun and self._host.result):
+            raise RuntimeError(_NOT_CLIPPED)
+        return output
+
+    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._has_clipped:
+            return
+        trainer: Any = self._trainer
+        ours = set(map(id, trainer.model.parameters()))
+        held = (param for key, param in held_by([optimizer]).items() if key in ours)
+        grads = (param.grad for param in held if param.grad is not None)
+        shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in grads)
+        # To save or load an optimizer that has no state yet, torch steps it on zeros.
+        if any(shard.to_dense().any() for shard in shards):
+            raise RuntimeError(_NOT_CLIPPED)
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
-        self._host.bind(trainer.model_wrapped, trainer.is_world_process_zero(), afresh=True)
+        trainer, self._has_begun = self._trainer, True
+        model, is_leader = trainer.model_wrapped, trainer.is_world_process_zero()
+        group = self._host.group_for([model], trainer.accelerator.num_processes)
+        self._host.bind(model, is_leader, afresh=True, process_group=group)
         if self._checkpoint is not None:
             self._host.load(self._checkpoint)
         self._checkpoint, self._has_clipped = None, False  # the next train() is a new run
@@ -94,18 +126,23 @@ class _Takeover(TrainerCallback):
         if not (self._has_clipped or _HAS_CLIP_METHODS):  # max_grad_norm is 0
             self._clip()
         if not self._has_clipped:
-            raise RuntimeError(
-                "This Trainer is about to step without having called _get_grad_norm, so "
-                "fsdp_clip has not clipped. Use Trainer's own loop, or GradClipper in yours."
-            )
+            raise RuntimeError(_NOT_CLIPPED)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._has_clipped = False
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._has_clipped, self._has_backward = False, True
         loss = self._original["training_step"](*args, **kwargs)
         self._host.loss.add(loss)
         return loss
 
     def _clip(self) -> Tensor:
+        if not self._has_begun:
+            self.on_train_begin()
+        # Only a change is followed, so that what the user has assigned to the clipper holds.
+        if self._followed is not None and (limit := self._trainers_limit()) != self._followed:
+            self.clipper.max_norm = self._followed = limit
         trainer = self._trainer  # its optimizer is Accelerate's wrapper, which brings the scaler
         result = self._host.before_step([trainer.optimizer], None, trainer.state.global_step + 1)
         self._has_clipped = True

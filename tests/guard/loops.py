@@ -76,6 +76,7 @@ class Setup:
 class BareLoop(Setup):
     def __init__(self, draw):
         super().__init__(draw)
+        self.has_called = False
         self.clippers = [GradClipper(part, MAX_NORM) for part in self.parts]
         if self.is_one_model:
             self.clippers = [GradClipper(nn.ModuleList(self.parts), MAX_NORM)] * len(self.parts)
@@ -86,7 +87,7 @@ class BareLoop(Setup):
 
     def iterate(self):
         draw, scaler = self.draw, self.scaler
-        bad = draw.random() < 0.2
+        bad, was_followed = draw.random() < 0.2, self.has_called
         turns = [[index] for index in draw.sample(self.everyone, len(self.everyone))]
         in_turn = not self.is_one_model and draw.random() < 0.4  # as in a GAN
         if self.is_one_model and draw.random() < 0.3:
@@ -104,8 +105,8 @@ class BareLoop(Setup):
         for chosen in later:
             self.step_by_hand(chosen)
         if scaler and set(ways) != {"step"} and set(ways) != {"drop"}:
-            # In zeroed memory, a step by hand would then go as wrong as in plain torch.
-            if self.to_none and draw.random() < 0.04:
+            # Before our first call, a step by hand would then go as wrong as in plain torch.
+            if (self.to_none or was_followed) and draw.random() < 0.04:
                 self.events.append("no update")
                 return self.zero(self.everyone)
             scaler.update()
@@ -127,7 +128,7 @@ class BareLoop(Setup):
         if way == "by hand":
             self.step_by_hand(chosen)
         elif way != "drop":
-            clipper = self.clippers[chosen[0]]
+            clipper, self.has_called = self.clippers[chosen[0]], True
             result = (clipper.step if way == "step" else clipper.before_step)(optimizers, scaler)
             expected = self.twin_clip(self.everyone if self.is_one_model else chosen)
             if math.isfinite(expected):

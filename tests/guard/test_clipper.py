@@ -135,30 +135,6 @@ def test_max_norm_can_be_assigned_between_steps(device):
     assert [result.threshold.item() for result in results] == [2, 4, math.inf, 3, 0]
 
 
-def _too_many_skips(device):
-    job = build("pipeline-fsdp2", device)
-    optimizer = SGD(job.model.parameters(), 0.1)
-    clipper = GradClipper(job.model, 0.1, skip_above=50, max_consecutive_skips=2, **job.options)
-    for step, bad in enumerate([True, True, False, True, True, True]):
-        job.backward(step)
-        if bad and dist.get_rank() == 0:
-            poison(job.model, 1e4)
-        if step < 5:
-            clipper.step(optimizer)
-    before = snapshot(job.model.parameters())
-    message = error_of(RuntimeError, clipper.step, optimizer)
-    assert_scaled(before, 1)
-    return message
-
-
-def test_too_many_skips_in_a_row_raise_on_every_rank(ranks):
-    (message,) = set(ranks(4, _too_many_skips))
-    assert_expected_inline(
-        message,
-        """3 steps in a row were skipped, more than max_consecutive_skips=2. The last norm was 1e+04; explain() names the parameters that it came from.""",
-    )
-
-
 def _following(device):
     job = start(device)
     net, twin = job.model, job.twins[0]
@@ -214,10 +190,25 @@ def test_parameters_outside_the_clipper_are_stepped_unclipped_with_a_warning():
     with pytest.warns(UserWarning, match="neither clipped nor checked"):
         clipper.step(optimizer)
     assert net.gain.item() == expected
-    assert_expected_inline(
-        error_of(ValueError, clipper.step, optimizer, torch.amp.GradScaler("cpu")),
-        """The optimizers hold 14 trainable parameters that this GradClipper does not, so an overflow in them would reach the weights. Build it from the modules that hold them all.""",
-    )
+
+
+@pytest.mark.parametrize("kind", ["generator", "filter"])
+def test_a_step_with_parameters_that_are_used_up_is_refused(kind):
+    net = Net()
+    params = net.parameters() if kind == "generator" else filter(torch.is_tensor, net.parameters())
+    optimizer, before = SGD(params, 1.0), bits(net)
+    net(batch(0, 0)).backward()
+    assert "can be read only once" in error_of(ValueError, GradClipper(params, 1.0).step, optimizer)
+    assert bits(net) == before
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_flag_is_no_limit(flag):
+    net = Net()
+    assert "Pass None" in error_of(TypeError, GradClipper, net, 1.0, skip_above=flag)
+    assert "Pass None" in error_of(TypeError, GradClipper, net, flag)
+    assert "Pass None" in error_of(TypeError, GradClipper, net, {"a": flag}, clip_by={"a": net})
+    assert "must be an int" in error_of(ValueError, GradClipper, net, 1, max_consecutive_skips=flag)
 
 
 def test_bad_arguments():

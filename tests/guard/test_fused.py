@@ -126,11 +126,7 @@ def _capturing_a_sync(device):
     _on_an_accelerator(device)
     param = with_grad(torch.full((4,), 9.0, device=device))
     fused, plain = AdamW([param], fused=True, capturable=True), SGD([param])
-    for optimizer, options in (
-        (plain, {}),
-        (fused, {"on_skip": print}),
-        (fused, {"max_consecutive_skips": 1}),
-    ):
+    for optimizer, options in ((plain, {}), (fused, {"on_skip": print})):
         step = functools.partial(GradClipper(param, 1.0, **options).step, optimizer)
 
         def refused(step=step):

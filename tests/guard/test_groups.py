@@ -1,5 +1,6 @@
 """`clip_by`: a threshold for each group, and one decision for all."""
 
+import copy
 import math
 
 import pytest
@@ -39,8 +40,9 @@ def twin_groups(job, label=group_of):
 def check_fixed_limits(job):
     """test_layouts.py calls this on every layout."""
     clipper = GradClipper(job.model, LIMITS, clip_by=group_of, track="layers", **job.options)
+    ungrouped = GradClipper(job.model, None, **job.options)
     with Watch() as plain:
-        fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)
+        ungrouped.clip_()
     with Watch() as watch:
         result = clipper.clip_()
     assert watch.collectives == plain.collectives
@@ -271,4 +273,39 @@ def test_what_a_state_has_to_fit():
 This state was saved with other groups than the clipper has. Use the same clip_by on the same model, or skip loading to start afresh.
 This state was saved with AutoClip, but the clipper has ZClip. Load it into a clipper of the same kind, and then assign the new `max_norm`.
 The state's 'max_norm.values' is missing, or is not of the shape (1, 1000) that this clipper's rule has. Give the rule the settings with which the state was saved, or skip loading to start afresh.""",
+    )
+
+
+def _actor_and_critic():
+    models = [nn.Sequential(nn.Linear(2, 1)) for _ in range(2)]
+    for model, size in zip(models, (1e4, 0.01), strict=True):
+        (model(torch.ones(2)) * size).backward()
+    return models
+
+
+@pytest.mark.parametrize("clip_by", ["parameters", "layers", lambda name: name[0]])
+def test_equal_names_in_two_models_are_two_groups(clip_by):
+    models = _actor_and_critic()
+    twins = copy.deepcopy(models)
+    for param, twin in zip(
+        *(nn.ModuleList(each).parameters() for each in (models, twins)), strict=True
+    ):
+        twin.grad = param.grad.clone()
+    optimizer = SGD(nn.ModuleList(models).parameters(), 1.0)
+    result = GradClipper(models, 1.0, clip_by=clip_by).step(optimizer)
+    for model, twin in zip(models, twins, strict=True):
+        for group in twin.parameters() if clip_by == "parameters" else [twin.parameters()]:
+            torch.nn.utils.clip_grad_norm_(group, 1.0)
+        SGD(twin.parameters(), 1.0).step()
+        assert_same_weights(model, twin)
+    assert {label.partition(".")[0] for label in result.scales} == {
+        "parameters[0]",
+        "parameters[1]",
+    }
+
+
+def test_a_function_can_still_join_different_names_of_two_models():
+    first, second = (nn.ParameterDict({name: with_grad(torch.ones(2))}) for name in "ab")
+    assert GradClipper([first, second], 1.0, clip_by=lambda _: "all").clip_().scales["all"] == near(
+        0.5
     )

@@ -351,9 +351,25 @@ def _full_disk(device, log):
 
 
 def test_a_log_that_cannot_be_written_warns_and_hangs_nobody(tmp_path):
-    run_ranks(2, _unwritable, tmp_path / "missing" / "log")
-    run_ranks(2, _unwritable, tmp_path)
     run_ranks(2, _full_disk, tmp_path / "log")
+
+
+def test_the_logs_path_is_fixed_and_its_folder_made_when_the_clipper_is_built(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    clipper = GradClipper(small_model(w=[math.nan]), 1.0, incident_log="new/folder/log")
+    assert (tmp_path / "new/folder").is_dir()
+    for folder in (".", "new"):
+        monkeypatch.chdir(folder)
+        clipper.clip_()
+    assert [line["step"] for line in read(tmp_path / "new/folder/log")] == [1, 2]
+
+
+def test_a_log_that_can_never_be_written_is_refused_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    for path, words in ((tmp_path, "is the folder"), (tmp_path / "file/log", "cannot be made")):
+        assert words in error_of(ValueError, GradClipper, [], 1.0, incident_log=path)
 
 
 def _lowest_rank_writes(device, folder):
@@ -362,7 +378,8 @@ def _lowest_rank_writes(device, folder):
     job = start(device, data=mesh["dp"])
     shard(job.model, mesh["dp"])
     job.backward()
-    GradClipper(job.model, 1.0, skip_above=0, incident_log=folder / str(dist.get_rank())).clip_()
+    log = folder / str(dist.get_rank())
+    GradClipper(job.model, 1.0, process_group=mesh["dp"], skip_above=0, incident_log=log).clip_()
 
 
 def test_the_lowest_rank_that_holds_the_model_writes(tmp_path):
@@ -463,7 +480,7 @@ def _weights(device, name):
     job.backward()
     with Watch() as watch:
         metrics = clipper.step(optimizer).metrics()
-    assert len(watch.collectives) == 1
+    assert len(watch.collectives) == 1 + (name == "hsdp")  # whose replicas agree
     twin = job.twins[0]
     assert metrics["weight_norm"] == near(true_norm(twin.parameters()))
     for label in ("layers.0", "layers.1", "head", "embed"):
@@ -478,6 +495,8 @@ def test_the_weights_norms_before_the_step_in_the_same_all_reduce(ranks, name):
 
 def _spoilt_statistics(device, log):
     model, seen = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(device)), []
+    model.module[0].register_buffer("average", torch.zeros(2, device=device))
+    model.module[0].register_forward_hook(lambda layer, _, y: layer.average.add_(y.detach()[0]) * y)
     model.module.register_buffer("mask", torch.full((2,), -math.inf, device=device))
     clipper = GradClipper(model, 1.0, on_skip=seen.append, incident_log=log)
     model(torch.randn(4, 2, device=device) * (math.nan if dist.get_rank() else 1)).sum().backward()
@@ -485,9 +504,9 @@ def _spoilt_statistics(device, log):
     return seen[0].explanation.nonfinite_buffers, str(seen[0]).splitlines()[-1]
 
 
-def test_buffers_that_the_bad_batch_has_spoilt_are_named(ranks, tmp_path):
-    names = ["1.running_mean", "1.running_var"]
-    line = f"2 buffers are not finite, and a skip does not mend them: {', '.join(names)}"
+def test_buffers_that_the_bad_batch_has_spoilt_are_named_unless_they_are_mended(ranks, tmp_path):
+    names = ["0.average"]
+    line = f"1 buffers are not finite, and a skip does not mend them: {', '.join(names)}"
     assert ranks(2, _spoilt_statistics, tmp_path / "log") == [(names, line)] * 2
     assert read(tmp_path / "log")[0]["nonfinite_buffers"] == names
 

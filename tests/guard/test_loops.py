@@ -1,5 +1,6 @@
 """Any mix of our calls and the scaler's ends with plain torch's weights, or in a refusal."""
 
+import gc
 import logging
 import math
 
@@ -106,7 +107,57 @@ def test_a_step_that_is_dropped_without_an_update_is_refused(to_none):
     pair.first.zero_grad(set_to_none=to_none)
     pair.backward()
     assert "Call scaler.update()" in error_of(RuntimeError, clipper.step, pair.first, pair.scaler)
+    assert "Call scaler.update()" in error_of(RuntimeError, pair.scaler.step, pair.first)
     assert (pair.a.item(), pair.a.grad.item()) == (0, 3 * 1024)
+
+
+def test_gradients_may_be_edited_before_the_scalers_own_step():
+    pair = Pair()
+    pair.backward(b=0)
+    GradClipper(pair.a, 100.0).before_step(pair.first, pair.scaler)
+    pair.a.grad /= 2
+    pair.backward(a=0)
+    pair.scaler.step(pair.first)
+    pair.scaler.step(pair.second)
+    assert [pair.a.item(), pair.b.item()] == [-1.5, -4]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_optimizers_that_live_for_one_call(is_shared):
+    pair = Pair()
+    clippers = [GradClipper(pair.params if is_shared else param, 100.0) for param in pair.params]
+    for _ in range(20):
+        pair.a.grad = pair.b.grad = None
+        pair.backward()
+        for param, clipper in zip(pair.params, clippers, strict=True):
+            clipper.step(SGD([param], 1.0), pair.scaler)
+            gc.collect(0)
+    assert [pair.a.item(), pair.b.item(), pair.scaler.get_scale()] == [-60, -80, 2**30]
+
+
+def test_such_optimizers_on_a_stage_that_scales_no_loss():
+    pair = Pair()
+    clipper = GradClipper(pair.a, 100.0)
+    for _ in range(5):
+        pair.a.grad = torch.tensor(3 * pair.scaler.get_scale())
+        clipper.step(SGD([pair.a], 1.0), pair.scaler)
+    assert [pair.a.item(), pair.scaler.get_scale()] == [-15, 2**15]
+
+
+@pytest.mark.parametrize("then", ["step", "scaler.step", "update"])
+def test_a_scalers_state_that_is_loaded_between_two_calls_remains(then):
+    pair, loaded = Pair(), GradScaler("cpu", init_scale=8.0, growth_interval=1).state_dict()
+    pair.backward()
+    GradClipper(pair.a, 100.0).step(pair.first, pair.scaler)
+    pair.scaler.load_state_dict(loaded)
+    if then == "step":
+        GradClipper(pair.b, 100.0).step(pair.second, pair.scaler)
+    elif then == "scaler.step":
+        pair.scaler.step(pair.second)
+    else:
+        pair.scaler.update()
+    assert pair.scaler.state_dict() == loaded
+    assert [pair.a.item(), pair.b.item()] == [-3, 0 if then == "update" else -4]
 
 
 def test_an_optimizer_that_the_clipper_holds_in_part_is_refused_by_the_scaler():

@@ -264,3 +264,48 @@ def _dropped(device):
 
 def test_before_step_skips_by_dropping_the_gradients(ranks):
     ranks(2, _dropped)
+
+
+@pytest.mark.parametrize("call", ["step", "before_step"])
+def test_float16_gradients_are_refused_as_in_torch(call):
+    param, scaler = with_grad(torch.full((4,), 1e-4, dtype=torch.float16)), GradScaler("cpu")
+    optimizer, before = SGD([param]), param.grad.clone()
+    method = getattr(GradClipper(param, 1.0), call)
+    assert "unscale FP16 gradients" in error_of(ValueError, method, optimizer, scaler)
+    assert torch.equal(param.grad, before) and not param.any()
+    scaler.scale(torch.ones(()))
+    assert "unscale FP16 gradients" in error_of(ValueError, scaler.unscale_, optimizer)
+
+
+def test_a_frozen_float16_weight_is_no_reason_to_refuse():
+    frozen, param = nn.Parameter(torch.ones(1).half(), False), with_grad(torch.tensor([24.0]))
+    GradClipper([frozen, param], 9.0).step(SGD([param], 1.0), GradScaler("cpu", 8.0))
+    assert param == -3
+
+
+def _accumulating(_, call):
+    from accelerate import Accelerator
+
+    accelerator, net, twin = Accelerator(cpu=True, gradient_accumulation_steps=2), Net(), Net()
+    net, optimizer = accelerator.prepare(net, SGD(net.parameters(), 1.0))
+    method = getattr(GradClipper(net, 0.3), call)
+    for step in range(2):
+        (twin(batch(step, 0)) / 2).backward()
+        with accelerator.accumulate(net):
+            accelerator.backward(net(batch(step, 0)))
+            if accelerator.sync_gradients:
+                method(optimizer)
+            else:
+                assert "if accelerator.sync_gradients" in error_of(RuntimeError, method, optimizer)
+    if call == "before_step":
+        optimizer.step()
+    torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+    SGD(twin.parameters(), 1.0).step()
+    assert_same_weights(net, twin)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["step", "before_step"])
+def test_a_wrapper_in_the_middle_of_accumulation_is_refused(call):
+    pytest.importorskip("accelerate")
+    run_ranks(1, _accumulating, call, backend=None)

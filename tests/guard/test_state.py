@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from expecttest import assert_expected_inline
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from fsdp_clip import GradClipper, ZClip
+from fsdp_clip import AutoClip, GradClipper, Sigmas, ZClip
 
 from ..rules.test_zclip import feed, transcription
 from ..support.layouts import build
@@ -121,3 +121,17 @@ Not a GradClipper state: 'format' is missing, or is not one finite number of 0 o
 Not a GradClipper state: 'norm_variance' is missing, or is not one finite number of 0 or more. Pass what state_dict() returned, or skip loading to start afresh.
 Not a GradClipper state: 'norm_mean' is missing, or is not one finite number of 0 or more. Pass what state_dict() returned, or skip loading to start afresh.""",
     )
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("key", ["skip_above.values", "max_norm.values"])
+def test_a_window_that_is_not_finite_is_refused(key, value):
+    param = with_grad(torch.ones(1))
+    clipper = GradClipper(param, AutoClip(), skip_above=Sigmas())
+    for _ in range(20):
+        clipper.clip_()
+    state = clipper.state_dict()
+    state[key][0, 3] = value
+    assert f"{key!r} is not finite" in error_of(ValueError, clipper.load_state_dict, state)
+    clipper.step(torch.optim.SGD([param], 1.0))
+    assert param == -1

@@ -186,8 +186,9 @@ def test_explain_does_not_take_new_gradients_for_the_clipped_ones(in_place):
 def _weights(device, name):
     job = build(name, device).backward()
     clipper = GradClipper(job.model, 0.1, track="layers", track_weights=True, **job.options)
+    untracked = GradClipper(job.model, None, **job.options)
     with Watch() as plain:
-        fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)
+        untracked.clip_()
     if name != "ddp":
         with torch.no_grad():
             job.loss(1)  # after which FSDP shows the gathered weights

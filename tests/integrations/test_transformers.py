@@ -45,12 +45,11 @@ def make_trainer(device, folder, version, world=2, **arguments):
     if world > 1:
         act_like_torchrun(device)
     defaults = {"max_grad_norm": MAX_NORM, "save_strategy": "no", "optim": "adamw_torch"}
-    defaults |= {"logging_steps": 1, "report_to": []}
+    defaults |= {"logging_steps": 1, "report_to": [], "max_steps": STEPS}
     args = transformers.TrainingArguments(
         str(folder),
         per_device_train_batch_size=1,
         gradient_accumulation_steps=ACCUMULATION,
-        max_steps=STEPS,
         learning_rate=ADAMW["lr"],
         adam_epsilon=ADAMW["eps"],
         lr_scheduler_type="constant",

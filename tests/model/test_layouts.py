@@ -1,6 +1,7 @@
 """Every layout, from a real backward, against its unsharded float64 twin."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -60,6 +61,8 @@ COLLECTIVES = {
     "pipeline-fsdp2-tied": "allreduce[0, 1], allreduce[0, 2]",
     "pipeline-fsdp2-tp": "allreduce[0, 2], allreduce[0, 1], allreduce[0, 4]",
 }
+# Those whose norm needs no word from some ranks. A decision does.
+WITH_REPLICAS = {name for name in WORLD_SIZE if re.search("ddp|hsdp$|no_shard|hybrid_shard", name)}
 
 
 def _check_layout(device, name):
@@ -82,7 +85,7 @@ def _check_layout(device, name):
     assert report.reference_norm == near(job.true_norm())
     assert_scaled(before, 1)
 
-    _check_tracking(job, len(cold.collectives))
+    _check_tracking(job, len(cold.collectives), name in WITH_REPLICAS)
     with Watch() as warm:
         clipped = fsdp_clip.clip_grad_norm_(job.model, 0.1, **job.options)
     assert clipped == norm and job.true_norm() > 0.2
@@ -95,7 +98,7 @@ def _check_layout(device, name):
     return cold.summary(), norm.item(), report
 
 
-def _check_tracking(job, collectives):
+def _check_tracking(job, collectives, has_replicas):
     """Equal names on different stages are one entry, and tied weights go by their first name."""
     expected = {}
     for name, param in job.twin.named_parameters():
@@ -103,9 +106,10 @@ def _check_tracking(job, collectives):
         label = name.partition(".")[2]
         expected[label] = expected.get(label, 0.0) + square
     clipper = fsdp_clip.GradClipper(job.model, math.inf, track="parameters", **job.options)
+    clipper.clip_()  # in which the stages of a pipeline compare how far they reach
     with Watch() as watch:
         result = clipper.clip_()
-    assert len(watch.collectives) == collectives
+    assert len(watch.collectives) == collectives + has_replicas
     norms = {label: norm.item() for label, norm in result.norms.items()}
     assert norms == near({label: math.sqrt(square) for label, square in expected.items()})
     assert clipper.explain(top=1).largest[0][0] == max(expected, key=expected.get)
@@ -161,7 +165,8 @@ def _one_of_two_jobs(device):
             norm = fsdp_clip.clip_grad_norm_(net, math.inf, **options)
             assert norm.item() == near(job.true_norm())
     assert fsdp_clip.validate(net).ok and fsdp_clip.validate(net, process_group=own).ok
-    assert fsdp_clip.GradClipper(net, 1.0, track="layers").clip_().total_norm == norm
+    clipper = fsdp_clip.GradClipper(net, 1.0, track="layers", process_group=own)
+    assert clipper.clip_().total_norm == norm
     return watch.summary()
 
 

@@ -72,7 +72,8 @@ def _outside_the_registry(_):
     assert clip_grad_norm_(model, math.inf, 1, process_group=group) == 3  # as replicas
     mark_sharded(model, group)
     assert clip_grad_norm_(model, math.inf, 1) == 6
-    assert GradClipper(model, 1.0, 1, track="parameters").clip_().norms["0"] == 6
+    clipper = GradClipper(model, 1.0, 1, track="parameters", process_group=group)
+    assert clipper.clip_().norms["0"] == 6
     assert fsdp_clip.validate(model).ok
     # torch 2.6 holds the GIL while it joins the group's threads, which need it to drop a tensor.
     time.sleep(0.1)

@@ -1,5 +1,6 @@
 """Random layouts against their twin, and the ranks' agreement on a route."""
 
+import functools
 import itertools
 import math
 import random
@@ -103,10 +104,14 @@ def _random_layouts(device, depth, cases):
             own, shared = (params[:-1], params[-1:]) if is_tied else (params, [])
             parts = {f"stage{stage}": nn.ParameterList(own), "tied": nn.ParameterList(shared)}
             stage_model = nn.ModuleDict(parts)
-            clipper = fsdp_clip.GradClipper(
-                stage_model, math.inf, order, track="parameters", **options
-            )
-            parts = list(clipper.clip_().norms.values())
+            build = functools.partial(fsdp_clip.GradClipper, stage_model, None, order)
+            try:
+                result = build(track="parameters", **options).clip_()
+            except ValueError as error:  # on every rank, or the cure would hang
+                assert "decision to skip would reach only" in str(error), seed
+                whole = options | {"process_group": dist.group.WORLD}
+                result = build(track="parameters", **whole).clip_()
+            parts = list(result.norms.values())
             assert true_norm(parts, order) == near(expected), seed
         with Watch() as watch:
             norm = fsdp_clip.clip_grad_norm_(params, max_norm, order, **options)

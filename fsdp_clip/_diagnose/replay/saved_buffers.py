@@ -5,13 +5,18 @@ Note [Constant buffers]
   and is copied again only when its version counter has moved. But a write through `.data`, or by
   BatchNorm's kernel, moves no counter. So a large buffer is compared with its copy after its first
   step, and if it has changed unseen, it is treated like a small one from then on.
+
+  A forward may also update a frozen parameter, such as a codebook. So the smallest of those count
+  as buffers, up to a limit: a frozen backbone is too large to copy.
 """
 
 from __future__ import annotations
 
 import weakref
+from bisect import bisect
 from collections import defaultdict
-from operator import is_
+from itertools import accumulate
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +25,12 @@ from torch import Tensor, nn
 from ..._base.warn import warn_once
 from ..._kernels.memory import is_freed, is_ordinary
 from ..._torch.dtensor import local_of
+from ..._torch.fsdp1 import FLATTENED
 from ..._torch.modules import buffers_of
 from ..._torch.tensors import foreach_copy_, version_of
 from ..buffers import STATISTICS
 
-_LARGE = 2**16  # bytes
+_LARGE, _MOST_FROZEN = 2**16, 2**26  # bytes
 
 # A storage, an address and a shape, which change when `.data` is assigned to or an observer is
 # resized. The address alone would not tell, as new memory often lies where the old one did.
@@ -36,13 +42,16 @@ class SavedBuffers:
 
     def __init__(self) -> None:
         self._owners: list[_Owner] = []
+        self._frozen: list[Tensor] = []
         self._sorted: list[Tensor | None] = []  # the buffers that the next two are made for
         self._small: list[_Small] = []
         self._kept: dict[int, _Kept] = {}  # by the id of the buffer, which each holds
 
-    def save(self, modules: list[nn.Module]) -> None:
+    def save(self, modules: list[nn.Module], parameters: list[Tensor]) -> None:
+        self._frozen = _smallest_frozen(parameters)
         self._owners = list(map(_Owner.of, filter(buffers_of, modules)))
         buffers = [buffer for owner in self._owners for buffer in owner.buffers.values()]
+        buffers += self._frozen
         are_the_same = len(buffers) == len(self._sorted) and all(map(is_, buffers, self._sorted))
         if not (are_the_same and all(small.fits() for small in self._small)):
             self._sort()
@@ -54,6 +63,7 @@ class SavedBuffers:
 
     def _sort(self) -> None:
         named = {id(b): (name, b) for owner in self._owners for name, b in owner.buffers.items()}
+        named |= {id(param): ("a frozen parameter", param) for param in self._frozen}
         earlier, self._kept = self._kept, {}
         by_kind: dict[object, list[Tensor]] = defaultdict(list)
         for key, (name, buffer) in named.items():
@@ -71,6 +81,7 @@ class SavedBuffers:
         """Call this after the closure. A large buffer that is new costs one host sync."""
         if unchecked := [kept for kept in self._kept.values() if not kept.is_checked]:
             present = {id(b) for owner in self._owners for b in buffers_of(owner.module).values()}
+            present.update(map(id, self._frozen))
             for kept in unchecked:
                 if id(kept.buffer) in present:  # and not one that every step replaces
                     kept.check()
@@ -173,6 +184,15 @@ class _Kept:
                 "is saved in every step.",
                 never_raise=True,
             )
+
+
+def _smallest_frozen(parameters: list[Tensor]) -> list[Tensor]:
+    """Not FSDP's shards, which no forward sees."""
+    plain: list[Tensor] = [param for param in parameters if type(param) is nn.Parameter]
+    frozen = [p for p in plain if not (p.requires_grad or hasattr(p, FLATTENED)) and _is_plain(p)]
+    frozen.sort(key=attrgetter("nbytes"))
+    totals = list(accumulate(param.nbytes for param in frozen))
+    return frozen[: bisect(totals, _MOST_FROZEN)]
 
 
 def _places_of(shards: list[Tensor]) -> list[_Place]:

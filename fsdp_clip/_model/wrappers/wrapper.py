@@ -98,7 +98,7 @@ class Wrapper(ABC):
         """Layouts that name the units' groups, if no piece does."""
         return []
 
-    # For the options that make replicas agree
+    # For a decision among replicas
 
     def require_replicas(self) -> None:
         """Read the names that tell where the replicas are, which a plain clip can do without."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 pytest.importorskip("olmo_core")
 
 from olmo_core.optim import AdamWConfig, SkipStepAdamWConfig, SkipStepLionConfig
+from olmo_core.train.callbacks import StabilityMonitorCallback
 from olmo_core.train.common import StepSkipRange
 
 from fsdp_clip import Sigmas, ZClip
@@ -16,7 +17,7 @@ from fsdp_clip.integrations.olmo_core import GradClipCallback
 
 from ...support.accelerator import expect_syncs
 from ...support.harness import run_ranks
-from ...support.oracle import near
+from ...support.oracle import error_of, near
 from ...support.simulation import pose_as_accelerator
 from ...support.training import bits
 from ...support.watch import Watch
@@ -146,6 +147,40 @@ def _beside_their_filter(device, folder):
 
 def test_a_skipping_optimizer_still_skips_spikes_and_sees_no_nan(tmp_path):
     run_ranks(2, _beside_their_filter, tmp_path)
+
+
+def _windows(device, folder):
+    faults, monitor = {1: "forward", 2: "backward", 5: "forward"}, StabilityMonitorCallback()
+    module = tiny_module(module_config("fsdp", OPTIMIZERS["skipping"]), device)
+    config = trainer_config(folder).with_callback("monitor", monitor)
+    run = Run(module, config, GradClipCallback(), faults).train()
+    assert_same_weights(run, make(device, folder, kind="skipping", **left_out(faults)).train())
+    assert run.logged(SKIPPED) == {step: step in faults for step in range(1, 7)}
+    assert math.isnan(run.logs[5][LOSS]) and math.isnan(run.logs[5][NORM])
+
+    seen = run.trainer.callbacks["monitor"].state_dict()
+    assert seen["loss_history"] == [run.logs[step][LOSS] for step in (2, 3, 4, 6)]
+    assert seen["grad_norm_history"] == [run.logs[step][NORM] for step in (3, 4, 6)]
+    assert len(module.optim._losses) == 4 and min(module.optim._losses) > 4
+    assert min(module.optim._grad_norms) > 0
+
+
+def test_a_skip_puts_no_nan_and_no_zero_into_olmos_own_windows(tmp_path):
+    run_ranks(2, _windows, tmp_path)
+
+
+def _dead(device, folder, kind):
+    assert GradClipCallback().clipper.max_consecutive_skips == 100
+    clip, faults = GradClipCallback(max_consecutive_skips=2), dict.fromkeys(range(3, 7), "forward")
+    pose_as_accelerator()
+    run = make(device, folder, "fsdp", kind, clip, faults)
+    assert "3 steps in a row" in error_of(RuntimeError, run.train)
+    assert run.trainer.global_step == 5
+
+
+@pytest.mark.parametrize("kind", ["fused", "skipping"])
+def test_a_run_that_only_skips_ends(kind, tmp_path):
+    run_ranks(2, _dead, tmp_path, kind)
 
 
 def _compiled(device, folder, kind="skipping"):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 pytest.importorskip("torchtitan")
 pytest.importorskip("torch", minversion="2.14", reason="torchtitan's Trainer needs torch 2.14")
@@ -12,7 +13,7 @@ from .trainer import GRAPH, Run, config_for  # first, as it adapts torchtitan to
 # isort: split
 from torchtitan.components.optim import AdamW, OptimizersContainer
 
-from fsdp_clip import Sigmas, ZClip
+from fsdp_clip import GradClipper, Sigmas, ZClip
 from fsdp_clip.integrations.torchtitan import GradientClipper, GuardedOptim
 
 from ...support.harness import run_ranks
@@ -32,7 +33,7 @@ def _saved(_, folder):
 def test_a_configuration_prints_and_saves(tmp_path):
     run_ranks(2, _saved, tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())["optim"]
-    assert saved["skip_above"] == "Sigmas(k=6.0, window=128, floor=0.0)"
+    assert saved["skip_above"] == "Sigmas(k=6.0, window=128, floor=None)"
     assert saved["max_norm"].startswith("ZClip(") and saved["track"] == "layers"
     assert saved["incident_log"] == str(tmp_path / "incidents.jsonl")
     assert saved["optimizer"]["optimizers"][0]["lr"] == 0.01
@@ -58,7 +59,6 @@ def test_a_field_that_is_assigned_later_is_checked_too():
         {"watch_ranks": True},
         {"on_skip": print},
         {"incident_log": "incidents.jsonl"},
-        {"max_consecutive_skips": 0},
         {
             "optimizer": OptimizersContainer.Config(
                 optimizers=[AdamW.Config(pattern="", fused=None)]
@@ -71,3 +71,13 @@ def test_what_syncs_is_refused_under_its_cuda_graph(option):
     GuardedOptim.Config(**option)
     message = error_of(ValueError, GuardedOptim.Config, **option, **{GRAPH: True})
     assert f"{GRAPH} cannot capture" in message and next(iter(option)) in message
+
+
+def test_torchft_is_refused():
+    from torchtitan.experiments.torchft.optimizer import TorchFTOptimizersContainer
+
+    config = TorchFTOptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")])
+    assert "Use TorchFTOptim" in error_of(ValueError, GuardedOptim.Config, optimizer=config)
+    model = torch.nn.Linear(1, 1)
+    container = config.build(model_parts=[model])
+    assert "vote in TorchFT" in error_of(TypeError, GradClipper(model, 1.0).step, container)

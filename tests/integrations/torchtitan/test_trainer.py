@@ -26,8 +26,8 @@ from fsdp_clip import Sigmas, ZClip
 
 from ...support import graphs
 from ...support.accelerator import expect_syncs
-from ...support.harness import run_ranks
-from ...support.oracle import near
+from ...support.harness import ROOT, run_ranks
+from ...support.oracle import error_of, near
 from ...support.simulation import pose_as_accelerator
 from ...support.watch import Watch
 from ..faults import FAULTS, assert_reported, assert_watched, listen
@@ -136,11 +136,8 @@ def test_one_norm_pass_one_all_reduce_and_no_sync_unasked(fused, options, syncs,
     run_ranks(4, _costs, tmp_path, fused, options, syncs)
 
 
-def _graphed(device, folder):
+def under_a_graph(device, run):
     """Simulated: the update is warmed up, recorded and replayed as torchtitan does on a GPU."""
-    pose_as_accelerator()
-    faults, guard = {4: "forward", 6: "spike"}, {"skip_above": 100.0, GRAPH: True}
-    run = Run(config_for(folder, guard=guard, steps=7), faults)
     optim, loss, replays = run.optim, torch.zeros(()), []
     for group in (group for member in optim.optimizers for group in member.param_groups):
         group["lr"] = torch.tensor(group["lr"])
@@ -156,7 +153,13 @@ def _graphed(device, folder):
         return replays[0]()
 
     optim._run_update = update
-    run.train()
+    return run
+
+
+def _graphed(device, folder):
+    pose_as_accelerator()
+    faults, guard = {4: "forward", 6: "spike"}, {"skip_above": 100.0, GRAPH: True}
+    run = under_a_graph(device, Run(config_for(folder, guard=guard, steps=7), faults)).train()
     theirs = Run(config_for(folder, steps=7)).leaving_out(faults).train()
     assert_same_weights(run, theirs)
     assert run.logged("clip/last_skip_step") == [0, 0, 0, 4, 4, 6, 6]
@@ -166,6 +169,23 @@ def _graphed(device, folder):
 
 def test_skips_and_logs_under_its_cuda_graph(tmp_path):
     run_ranks(2, _graphed, tmp_path)
+
+
+def _dead(device, folder, is_graphed):
+    pose_as_accelerator()
+    assert config_for(folder, guard={}).optim.max_consecutive_skips == 100
+    config = config_for(folder, guard={"max_consecutive_skips": 2, GRAPH: is_graphed}, steps=12)
+    config.metrics.log_freq = 4
+    run = Run(config, dict.fromkeys(range(3, 13), "forward"))
+    message = error_of(RuntimeError, (under_a_graph(device, run) if is_graphed else run).train)
+    assert_same_weights(run, Run(config_for(folder, steps=2)).train())
+    assert "(nonfinite)" in message
+    return int(message.split()[0])
+
+
+@pytest.mark.parametrize(("is_graphed", "skips"), [(False, 3), (True, 6)])
+def test_a_run_that_only_skips_ends_and_under_a_graph_at_the_next_log(is_graphed, skips, tmp_path):
+    assert run_ranks(2, _dead, tmp_path, is_graphed) == [skips] * 2
 
 
 def _bad_loss(_, folder):
@@ -238,6 +258,20 @@ def _added_and_removed(_, folder):
 
 def test_checkpoints_load_with_and_without_the_adapter(tmp_path):
     run_ranks(2, _added_and_removed, tmp_path)
+    files = list(tmp_path.glob("parts/*/step-4/*"))
+    assert files and not any(b"fsdp_clip" in file.read_bytes() for file in files)
+
+
+def _from_the_third_release(_, folder):
+    run = Run(config_for(folder, guard={"skip_above": Sigmas()}))
+    count = torch.load(ROOT / "tests/data/release_3/count.pt", weights_only=False)
+    run.optim.lr_schedulers.load_state_dict({"last_epoch": count})
+    state = run.optim.clipper.state_dict()
+    assert (state["skipped_steps"], state["skip_above.recorded"]) == (1, 2)
+
+
+def test_the_state_in_a_checkpoint_of_the_third_release_loads(tmp_path):
+    run_ranks(2, _from_the_third_release, tmp_path)
 
 
 def _dry_run(_, folder):

@@ -1,0 +1,120 @@
+"""Make a skip hold where somebody else calls the optimizer's `step`.
+
+To drop the gradients is not enough. Some optimizers take a missing one for zero, and others count
+the step. So a gate stands before `step`. It is shut from a skip until the optimizer has gradients.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .._model.selection import parameters_in
+from .._torch import optimizer_wrappers as wrappers
+
+_IS_GATE = "_fsdp_clip_gate"
+_MOVES_WEIGHTS = (
+    "{} moves the weights between the backward passes of one step, so a skip could not leave them "
+    "as they were. Clip with fsdp_clip.clip_grad_norm_, or write the step yourself, and give "
+    "GradClipper.step the base optimizer once the weights are back."
+)
+
+
+@dataclass
+class _Decisions:
+    """Those on the gradients of one optimizer that has a gate."""
+
+    count: int = 0
+    last_was_skip: bool = False
+
+
+class _SkippedError(Exception):
+    """Leaves an optimizer's step right after its closure, whose result it carries."""
+
+
+_decisions: weakref.WeakKeyDictionary[Any, _Decisions] = weakref.WeakKeyDictionary()
+
+
+def refuse_sam(optimizer: Any) -> None:
+    """Its usual implementations are known by a method. Others show only as they step."""
+    if hasattr(type(inner := wrappers.layers_of(optimizer)[-1]), "second_step"):
+        raise TypeError(_MOVES_WEIGHTS.format(type(inner).__name__))
+
+
+def note_decision(optimizers: Iterable[Any], skipped: bool) -> None:
+    for optimizer in optimizers:
+        wrappers.tell_scheduler(optimizer, skipped)
+        if skipped:
+            install(optimizer)
+        for member in _updating(optimizer) if _decisions else ():
+            if decisions := _decisions.get(member):
+                decisions.count += 1
+                decisions.last_was_skip = skipped
+
+
+def is_shut(optimizer: Any) -> bool:
+    decisions = _decisions.get(optimizer)
+    if not (decisions and decisions.last_was_skip):
+        return False
+    return all(param.grad is None for param in parameters_in([optimizer]))
+
+
+def install(optimizer: Any) -> None:
+    """An adapter calls this beforehand if the decision may come inside the step's closure."""
+    refuse_sam(optimizer)
+    for member in _updating(optimizer):
+        _decisions.setdefault(member, _Decisions())
+        if not getattr(member.step, _IS_GATE, False):
+            member.step = types.MethodType(_gated(member), member)
+
+
+def _updating(optimizer: Any) -> list[Any]:
+    """The innermost optimizers. The steps around them must run, to keep their own books."""
+    if wrappers.is_of_torchft(optimizer):
+        return []
+    return wrappers.members_of(wrappers.layers_of(optimizer)[-1])
+
+
+def _gated(optimizer: Any) -> Callable[..., Any]:
+    replaced = vars(optimizer).get("step")  # as by a scheduler
+
+    @functools.wraps(replaced or type(optimizer).step)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        update = replaced or types.MethodType(type(self).step, self)
+        if args and callable(args[0]):
+            return _with_closure(self, args[0], lambda run: update(run, *args[1:], **kwargs))
+        if callable(closure := kwargs.get("closure")):
+            return _with_closure(
+                self, closure, lambda run: update(*args, **kwargs | {"closure": run})
+            )
+        return None if is_shut(self) else update(*args, **kwargs)
+
+    setattr(step, _IS_GATE, True)
+    return step
+
+
+def _with_closure(optimizer: Any, closure: Callable[[], Any], update: Callable[..., Any]) -> Any:
+    """An optimizer runs its closure first, so an exception from there keeps it from its update."""
+    decisions = _decisions.setdefault(optimizer, _Decisions())
+    refusal = _MOVES_WEIGHTS.format(type(optimizer).__name__)
+    deciding_runs = 0
+
+    def run() -> Any:
+        nonlocal deciding_runs
+        before, loss = decisions.count, closure()
+        deciding_runs += decisions.count > before
+        if is_shut(optimizer):
+            raise _SkippedError(loss) if deciding_runs < 2 else TypeError(refusal)
+        return loss
+
+    try:
+        result = update(run)
+    except _SkippedError as skipped:
+        return skipped.args[0]
+    if deciding_runs > 1:  # only now, when its weights are back in place
+        raise TypeError(refusal)
+    return result

@@ -108,7 +108,7 @@ def main():
     clipper = GradClipper(
         model,
         args.max_norm,
-        skip_above=Sigmas(floor=1.0),
+        skip_above=Sigmas(),
         watch_ranks=True,  # whose reports are warnings of the fsdp_clip logger
         on_skip=say,
         incident_log=args.incident_log,

@@ -74,6 +74,8 @@ class Labels:
                     mine.update((kind, label) for label in labeler.declared)
             if isinstance(self.clip_by, ByName):
                 self.clashing = self.clip_by.clashes(model, pieces)
+                if scope.pipelined and isinstance(self.clip_by.given, str):
+                    mine.update(("name", (name, scope.stage)) for name in _untied(model, pieces))
             for tie, name, tracked, group in self._label(model, pieces, scope):
                 mine.update([("tracked", tracked), ("group", group)])
                 if tie:
@@ -88,6 +90,7 @@ class Labels:
         if "error" in found:
             is_type_error, message = min(found["error"])
             raise (TypeError if is_type_error else ValueError)(message)
+        _check_stages_share_none(found.get("name", ()))
         self._settle_ties(sorted(found.get("copy", ()), key=lambda c: (c.tie, c.stage, c.name)))
         self.tracked = _in_natural_order(found.get("tracked", ()))
         self.groups = _in_natural_order(map(self._group, found.get("group", ())))
@@ -149,6 +152,21 @@ class Labels:
             ]
         except KeyError as unknown:
             raise _gained(str(unknown)) from None
+
+
+def _untied(model: Model, pieces: list[Piece]) -> list[str]:
+    trained = (piece for piece in pieces if model.parameters[piece.position].requires_grad)
+    return [piece.name for piece in trained if not piece.layout.tied]
+
+
+def _check_stages_share_none(names: Iterable[tuple[str, int]]) -> None:
+    stages = Counter(name for name, _ in names)
+    if shared := [name for name, count in stages.items() if count > 1]:
+        raise ValueError(
+            f"Several stages have a parameter named {min(shared)!r}, and clip_by would make them "
+            "one group. Keep the whole model's names in each stage, or give clip_by a function "
+            "that adds the stage to a name."
+        )
 
 
 def as_once_merged(groups: Sequence[str]) -> tuple[list[str], list[int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -53,7 +54,11 @@ class UnsyncedClipper(HostedClipper):
     """It reports a skip at once only if an option asks for that. Else each log tells of them."""
 
     def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
-        super().__init__(max_norm, options)
+        # A configuration may be built on another machine, so the log's folder waits for `bind`.
+        log = options.get("incident_log")
+        is_path = isinstance(log, (str, os.PathLike))
+        super().__init__(max_norm, {**options, "incident_log": None if is_path else log})
+        self.options["incident_log"] = log
         if not float(options["norm_type"]) > 0:
             raise ValueError("norm_type must be above 0, or shards cannot add up their norms.")
         for name in ("blame", "track_weights", "watch_ranks"):

@@ -309,3 +309,21 @@ def test_a_function_can_still_join_different_names_of_two_models():
     assert GradClipper([first, second], 1.0, clip_by=lambda _: "all").clip_().scales["all"] == near(
         0.5
     )
+
+
+def _stages_with_equal_names(device):
+    job = build("pipeline", device).backward()
+    for options in ({"max_norm": AdaGC()}, {"max_norm": 1.0, "clip_by": "layers"}):
+        message = error_of(ValueError, GradClipper, job.model, **options, **job.options)
+        assert "Several stages have a parameter named 'embed.weight'" in message
+    stage = dist.get_rank()
+    clipper = GradClipper(job.model, 0.01, clip_by=lambda name: f"{stage}.{name}", **job.options)
+    clipper.step(SGD(job.model.parameters(), 1.0))
+    for param in job.twins[stage].parameters():
+        torch.nn.utils.clip_grad_norm_(param, 0.01)
+    SGD(job.twins[stage].parameters(), 1.0).step()
+    assert_same_weights(job.model, job.twins[stage])
+
+
+def test_equal_names_in_two_stages_are_refused_with_a_cure(ranks):
+    ranks(2, _stages_with_equal_names)

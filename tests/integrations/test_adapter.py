@@ -4,12 +4,14 @@ import sys
 import types
 
 import pytest
+import torch
 from expecttest import assert_expected_inline
 
 from fsdp_clip import GradClipper
-from fsdp_clip.integrations._pretraining import Options
+from fsdp_clip.integrations._adapter import HostedClipper
+from fsdp_clip.integrations._pretraining import Options, UnsyncedClipper
 
-from ..support.oracle import error_of
+from ..support.oracle import error_of, with_grad
 
 
 @pytest.mark.parametrize("version", ["0.3.9", "99.0.0.dev1"])
@@ -50,3 +52,20 @@ def test_the_trainers_configurations_have_every_option_of_the_clipper():
         del options[name]
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     assert defaults == {name: each.default for name, each in options.items()}
+
+
+def test_an_adapters_log_stays_where_it_was_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    host = HostedClipper(1.0, {"incident_log": "folder/log"})
+    monkeypatch.chdir("folder")
+    host.bind([with_grad(torch.ones(1))], is_leader=False)
+    host.clipper.clip_(skip=True)
+    assert [path.name for path in (tmp_path / "folder").iterdir()] == ["log"]
+
+
+def test_a_configuration_makes_no_folder_until_its_trainer_is_built(tmp_path):
+    options = {field.name: field.default for field in dataclasses.fields(Options)}
+    host = UnsyncedClipper(1.0, options | {"incident_log": tmp_path / "folder/log"})
+    assert not (tmp_path / "folder").exists()
+    host.bind_to_world([], None)
+    assert (tmp_path / "folder").is_dir()

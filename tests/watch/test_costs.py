@@ -27,15 +27,18 @@ def _beside_skip(device, name):
         pose_as_accelerator()
     job = build(name, device)
     clipper = GradClipper(job.model, 1.0, watch_ranks=True, **job.options)
-    with job.backward() and Watch() as skipping:
-        GradClipper(job.model, 1.0, **job.options).clip_(skip=False)
+    plain = GradClipper(job.backward().model, 1.0, **job.options)
+    for _ in range(2):  # in the first step, a pipeline's stages compare how far they reach
+        with Watch() as skipping:
+            plain.clip_(skip=False)
     for step in range(1, 122):
         if step in (2, 20):
             job.backward()
-        if step == 100:
+        if step == 100 or (step == 1 and "pipeline" in name):
             clipper.clip_()
             continue
-        with Watch() as watch, expect_syncs(device, step % 20 == 0):
+        # Step 101 is the first that could be one too many skips in a row.
+        with Watch() as watch, expect_syncs(device, step % 20 == 0 or step == 101):
             result = clipper.clip_(context={"loss": torch.ones((), device=device)})
         assert watch.collectives == skipping.collectives
     with expect_syncs(device, 1):

@@ -59,10 +59,7 @@ def time_steps(world, layers, steps):
             model(torch.ones(1)).backward()
             for param in model.parameters():
                 param.grad.to_local().fill_(1)
-            skip = None if name == "watch" else False  # so that all make the same all-reduces
-            result, times[name] = timed(
-                lambda name=name, skip=skip: clippers[name].clip_(skip=skip)
-            )
+            result, times[name] = timed(clippers[name].clip_)
         if result.incidents or result.rank_norms.count_nonzero() < world:
             raise RuntimeError("the watch did not do the work that it is timed on")
         rounds["most" if step % 20 else "every 20th" if step % 100 else "every 100th"].append(times)

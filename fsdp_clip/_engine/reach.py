@@ -21,10 +21,13 @@ from .gradients import Gradients
 AFTER_JOIN = "After the join has ended, call model.join(enable=False) on every rank."
 
 
+def ddp_units(model: Model) -> list[Any]:
+    return [unit for each in model.wrappers if type(each) is DDP for unit in each.units]
+
+
 def _joined_units(model: Model) -> list[Any]:
     """Under DDP's `Join`, a rank that has run out of data answers only DDP's own collectives."""
-    units = [unit for each in model.wrappers if isinstance(each, DDP) for unit in each.units]
-    return list(filter(ddp.is_under_join, units))
+    return list(filter(ddp.is_under_join, ddp_units(model)))
 
 
 @needed_by("a decision among replicas", "pass process_group to the GradClipper")
@@ -41,7 +44,14 @@ def is_under_join(model: Model) -> bool:
 def _under_join(gradients: Gradients) -> set[frozenset[int]]:
     if gradients.plan.route.scope.whole:
         return set()
-    return {axis_of(ddp.group_of(unit)).ranks for unit in _joined_units(gradients.model)}
+    joined = _joined_units(gradients.model)
+    if any(map(ddp.has_left_a_join, joined)):
+        warn_once(
+            "DDP still looks as it does under Join, so each replica decides alone whether to "
+            f"skip. {AFTER_JOIN}",
+            never_raise=True,
+        )
+    return {axis_of(ddp.group_of(unit)).ranks for unit in joined}
 
 
 def replicas_of(gradients: Gradients, order: float) -> Chain:
@@ -88,24 +98,19 @@ class ReachCheck:
     """
 
     def __init__(self) -> None:
+        self._passed: Route | None = None
         self._stages_agree = False
 
     def __call__(self, model: Model, route: Route, device: torch.device) -> None:
         """In a pipeline, every rank must call this."""
-        ranks = world_size()
-        if route.scope.whole or ranks == 1:
+        if route is self._passed or route.scope.whole:
             return
-        if route.reached < ranks:
+        if route.reached < (ranks := world_size()):
             require_replicas(model)
         reached = self._fewest_reached(route, device, ranks)
-        if joined := _joined_units(model):
-            if any(map(ddp.has_left_a_join, joined)):
-                warn_once(
-                    "DDP still looks as it does under Join, so each replica decides alone whether "
-                    f"to skip. {AFTER_JOIN}",
-                    never_raise=True,
-                )
-        elif reached < ranks and any(axis.size > 1 for axis in route.everyone):
+        if reached >= ranks:
+            self._passed = route
+        elif any(axis.size > 1 for axis in route.everyone) and not is_under_join(model):
             raise ValueError(
                 f"This GradClipper's decision to skip would reach only {reached} of {ranks} ranks. "
                 "If the others are pipeline stages, pass pp_mesh. Pass process_group if that is "

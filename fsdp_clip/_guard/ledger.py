@@ -88,8 +88,9 @@ class Ledger:
     def _begin_round(self) -> None:
         self._notes: dict[int, _Note] = {}  # by the id of the parameter
         self._clipped: set[int] = set()  # the ids of the optimizers that we were given
-        # The scaler knows them by their ids, which would come back if they were freed.
-        self._met: dict[int, Optimizer] = {}
+        self._met: dict[int, weakref.ref[Any]] = {}  # this round's optimizers, by their ids
+        self._had_a_turn: set[int] = set()  # the ids of their parameters, if no loss was scaled
+        self._stepped_after: dict[int, int] = {}  # how many losses, for the scaler's own steps
         self._update: _Update | None = None  # once the round has ended
         self._loaded: dict[str, Any] | None = None  # a state that the scaler has got since
         self._owes_update = False
@@ -123,6 +124,7 @@ class Ledger:
         if gate.is_shut(optimizer):
             gate.install(optimizer)  # Accelerate has just put another step in its place
         result = self._plain["step"](optimizer, *args, **kwargs)
+        self._stepped_after[id(optimizer)] = self._losses
         self.note(parameters_in([optimizer]), None)  # a fused optimizer unscales as it steps
         if self._owes_update:
             self.end_round(is_ours=True)
@@ -146,6 +148,8 @@ class Ledger:
         """Put the scaler into the round to which the gradients of `optimizers` belong."""
         inner = [layers_of(each)[-1] for each in optimizers]
         self._optimizers.update(inner)
+        layers = [layer for each in optimizers for layer in layers_of(each)]
+        self._free_ids(layers)
         if update := self._update:
             done = internals.stepped_optimizers(update.before)
             if not (self._saw_loss or only_to_step):
@@ -156,10 +160,24 @@ class Ledger:
             else:
                 for optimizer in inner:
                     self._check_not_replaced(optimizer)
+                    if self._stepped_after.get(id(optimizer), self._losses) < self._losses:
+                        raise RuntimeError(_NOT_UPDATED)  # its second turn with the same loss scale
                 self._begin_round()
-        self._met.update((id(each), each) for each in (*optimizers, *inner))
+        self._met.update((id(each), weakref.ref(each)) for each in layers)
+        if not self._saw_loss:
+            self._had_a_turn.update(map(id, parameters_in(inner)))
         if self._left_over:
             self._rescale_left_over(parameters_in(inner))
+
+    def _free_ids(self, optimizers: list[Any]) -> None:
+        """The scaler knows optimizers by their ids, and a new one may have that of a freed one."""
+        for key in map(id, optimizers):
+            if key in self._met and self._met[key]() is None:
+                del self._met[key]
+                self._stepped_after.pop(key, None)
+                self._clipped.discard(key)
+                ended = self._update.before if self._update else None
+                self._clipped.add(internals.move_to_unused_id(self.scaler, ended, key))
 
     def _has_had_its_turn(self, optimizers: list[Optimizer], done: set[int]) -> bool:
         if not done.isdisjoint(map(id, optimizers)):
@@ -167,8 +185,8 @@ class Ledger:
         if self._saw_loss:
             return False
         # Without a loss to begin the next round, only its parameters tell of a new optimizer's.
-        earlier = parameters_in(each for key, each in self._met.items() if key in done)
-        return not set(map(id, earlier)).isdisjoint(map(id, parameters_in(optimizers)))
+        new = [each for each in optimizers if id(each) not in self._met]
+        return not self._had_a_turn.isdisjoint(map(id, parameters_in(new)))
 
     def end_round(self, is_ours: bool, new_scale: Any = None) -> None:
         before = internals.snapshot(self.scaler)
@@ -213,7 +231,7 @@ class Ledger:
 
     def _accept_edits(self) -> None:
         """Before another loss is scaled, a write to an unscaled gradient is no backward."""
-        for param in parameters_in(self._met.values()):
+        for param in parameters_in(self._optimizers):
             note, stamp = self._notes.get(id(param)), _stamp_of(param)
             if note and note.losses == self._losses and note.stamp.memory == stamp.memory:
                 self._notes[id(param)] = note._replace(stamp=stamp)

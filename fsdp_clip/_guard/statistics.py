@@ -74,8 +74,13 @@ class RunningStatistics:
             if not isinstance(module, ScriptModule):
                 self._hooks.append(module.register_load_state_dict_pre_hook(_OnLoad(self)))
 
+    def _shown(self) -> list[Any]:
+        """None for a buffer that is gone. TorchScript's tables have no `get`."""
+        tables = ((buffers_of(module), name) for module, name in self._places)
+        return [table[name] if name in table else None for table, name in tables]  # noqa: SIM401
+
     def _buffers(self) -> dict[_Place, Tensor]:
-        found = (((module, name), buffers_of(module)[name]) for module, name in self._places)
+        found = zip(self._places, self._shown(), strict=True)
         return {place: local_of(buffer) for place, buffer in found if _can_be_mended(buffer)}
 
     def save(self) -> None:
@@ -96,8 +101,7 @@ class RunningStatistics:
             self._trees, self._memory = trees, None
         if not self._places or modes.fake_mode():
             return
-        buffers = [buffers_of(module)[name] for module, name in self._places]
-        memory = [(id(buffer), buffer.data_ptr()) for buffer in buffers if buffer is not None]
+        memory = [(id(each), each.data_ptr()) for each in self._shown() if each is not None]
         if memory != self._memory:
             self._pack()
             self._memory = memory

@@ -15,8 +15,8 @@ from .._base import devices
 from .._base.arguments import whole_number
 from .._diagnose.explain import Explanation, printable
 from .._diagnose.incidents import cause_of
+from .._engine.reach import ddp_units
 from .._model.model import Model
-from .._model.wrappers import DDP
 from .._torch import ddp, modes
 from .record import Outcome
 from .state import State
@@ -46,9 +46,11 @@ class Streak:
         if devices.is_capturing(state.counts.device):
             self._was_captured = True
             return False
-        if self.limit is None or modes.fake_mode():
+        if self.limit is None or not (self.at_most > self.limit or self._was_captured):
             return False
-        if not is_known and (self.at_most > self.limit or self._was_captured):
+        if modes.fake_mode():  # a dry run has no values
+            return False
+        if not is_known:
             self.at_most = int(state.consecutive_skips())
         return self.at_most > self.limit
 
@@ -70,5 +72,5 @@ class Streak:
 
 
 def _communication_hooks(model: Model) -> list[str]:
-    units = [unit for each in model.wrappers if isinstance(each, DDP) for unit in each.units]
-    return sorted({printable(name) for unit in units for name in ddp.names_of_hooks(unit)})
+    names = {name for unit in ddp_units(model) for name in ddp.names_of_hooks(unit)}
+    return sorted(map(printable, names))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,6 +81,16 @@ def record(scaler: Any, optimizer: object, found_inf: Tensor, stepped: bool) -> 
         "stage": grad_scaler.OptState["STEPPED" if stepped else "UNSCALED"],
         "found_inf_per_device": {found_inf.device: found_inf},
     }
+
+
+def move_to_unused_id(scaler: Any, before: Snapshot | None, key: int) -> int:
+    """What it knows under the id `key` must still count in its update. No id is below 0."""
+    tables = [scaler._per_optimizer_states, before.states if before else {}]
+    unused = min([0, *itertools.chain(*tables)]) - 1
+    for table in tables:
+        if key in table:
+            table[unused] = table.pop(key)
+    return unused
 
 
 def forget(scaler: Any, optimizer: object) -> None:

@@ -78,6 +78,8 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
             )
         for optimizer in trainer.optimizers:
             gate.install(optimizer)
+            with contextlib.suppress(AttributeError):  # a wrapper that takes no hooks
+                optimizer.register_step_post_hook(self._after_update)
         group = self._host.group_for([trainer.model], trainer.world_size)
         self._host.bind(trainer.model, trainer.is_global_zero, process_group=group)
         # Later, fully_shard may show copies in their place.
@@ -103,17 +105,24 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         """Next come the module's hook of this name and Lightning's own clip, which ours follows."""
         if not self._has_gradients:  # training_step returned None
             return
-        self._has_gradients = False
-        plugin, stand_in = trainer.precision_plugin, contextlib.ExitStack()
+        plugin = trainer.precision_plugin
 
         def clip(*args: Any, **kwargs: Any) -> None:
-            stand_in.close()
+            del plugin._clip_gradients
             plugin._clip_gradients(*args, **kwargs)
             self._guard(trainer, pl_module, optimizer)
 
-        stand_in.enter_context(replaced(plugin, "_clip_gradients", clip))
+        plugin._clip_gradients = clip
+
+    def _after_update(self, *_: object) -> None:
+        if self._has_gradients:
+            raise RuntimeError(
+                "The optimizer has stepped past Lightning's hooks, so fsdp_clip has not clipped. "
+                "Step the wrapper that self.optimizers() returns, or call GradClipper.step."
+            )
 
     def _guard(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        self._has_gradients = False
         # Nobody zeroes the gradients that the optimizer does not hold, so they grow without end.
         held, params = held_by([optimizer]), (*trainer.model.parameters(), *self._first_parameters)
         scaler = _scaler_of(trainer)

@@ -295,6 +295,21 @@ def test_copies_of_the_model_are_plain_and_those_of_the_clipper_remember():
     assert not model[0]._load_state_dict_pre_hooks
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_and_a_layer_that_drops_its_statistics():
+    model = torch.jit.script(plain := _trained())
+    clipper, before = GradClipper(model, 1.0), buffer_bits(model)
+    assert take_step(model, clipper, rows(0, math.nan)).skipped and buffer_bits(model) == before
+
+    clipper = GradClipper(plain, 1.0)
+    take_step(plain, clipper, rows(0))
+    torch.jit.script(plain)
+    del plain[0].running_mean, plain[0].running_var
+    plain[0].running_mean = plain[0].running_var = None
+    before = buffer_bits(plain[2])
+    assert take_step(plain, clipper, rows(0, math.nan)).skipped and buffer_bits(plain[2]) == before
+
+
 def _operators(device, layers):
     if device.type == "cpu":
         pose_as_accelerator()

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import weakref
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from . import loops
 
 
 def test_bare_loops():
-    finished = [loops.run(loops.BareLoop, seed) for seed in (*range(150), 574, 1517)]
+    finished = [loops.run(loops.BareLoop, seed) for seed in (*range(150), 574, 1517, 2719)]
     assert sum(finished) > 0.75 * len(finished)
 
 
@@ -131,8 +132,24 @@ def test_optimizers_that_live_for_one_call(is_shared):
         pair.backward()
         for param, clipper in zip(pair.params, clippers, strict=True):
             clipper.step(SGD([param], 1.0), pair.scaler)
-            gc.collect(0)
     assert [pair.a.item(), pair.b.item(), pair.scaler.get_scale()] == [-60, -80, 2**30]
+
+
+@pytest.mark.parametrize("call", ["step", "before_step"])
+def test_the_scaler_keeps_no_optimizer_alive_nor_forgets_a_freed_ones_overflow(call):
+    pair = Pair()
+    pair.backward(a=math.inf)
+    for param in pair.params:
+        optimizer = SGD([param], 1.0)
+        getattr(GradClipper(param, 100.0), call)(optimizer, pair.scaler)
+        if call == "before_step" and param is pair.b:
+            pair.scaler.step(optimizer)
+            pair.scaler.update()
+        ref = weakref.ref(optimizer)
+        del optimizer
+        gc.collect()
+        assert ref() is None
+    assert [pair.a.item(), pair.b.item(), pair.scaler.get_scale()] == [0, -4, 512]
 
 
 def test_such_optimizers_on_a_stage_that_scales_no_loss():

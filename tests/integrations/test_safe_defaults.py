@@ -307,6 +307,21 @@ def test_lightning_runs_no_update_on_a_skip(strategy, scaled, kind):
     run_ranks(1 if strategy == "auto" else 2, _lightning_skips, strategy, scaled, kind)
 
 
+class Unwrapped(Manual):
+    def optimizers(self):
+        return super().optimizers(use_pl_optimizer=False)
+
+
+def _past_the_hooks(device):
+    trainer = test_lightning.make_trainer(device, "auto", GradClipCallback(1.0))
+    trainer.accumulate_grad_batches = 1
+    assert "fsdp_clip has not clipped" in error_of(RuntimeError, trainer.fit, Unwrapped(samples(1)))
+
+
+def test_a_module_that_steps_past_lightnings_hooks_raises():
+    alone(_past_the_hooks)
+
+
 class Dividing(Task):
     def on_before_optimizer_step(self, optimizer):
         grads = [param.grad for param in self.parameters()]

@@ -90,7 +90,8 @@ class Ledger:
         self._clipped: set[int] = set()  # the ids of the optimizers that we were given
         self._met: dict[int, weakref.ref[Any]] = {}  # this round's optimizers, by their ids
         self._had_a_turn: set[int] = set()  # the ids of their parameters, if no loss was scaled
-        self._stepped_after: dict[int, int] = {}  # how many losses, for the scaler's own steps
+        # Those that have got new gradients since the scaler recorded them.
+        self._outdated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._update: _Update | None = None  # once the round has ended
         self._loaded: dict[str, Any] | None = None  # a state that the scaler has got since
         self._owes_update = False
@@ -124,7 +125,6 @@ class Ledger:
         if gate.is_shut(optimizer):
             gate.install(optimizer)  # Accelerate has just put another step in its place
         result = self._plain["step"](optimizer, *args, **kwargs)
-        self._stepped_after[id(optimizer)] = self._losses
         self.note(parameters_in([optimizer]), None)  # a fused optimizer unscales as it steps
         if self._owes_update:
             self.end_round(is_ours=True)
@@ -160,9 +160,11 @@ class Ledger:
             else:
                 for optimizer in inner:
                     self._check_not_replaced(optimizer)
-                    if self._stepped_after.get(id(optimizer), self._losses) < self._losses:
-                        raise RuntimeError(_NOT_UPDATED)  # its second turn with the same loss scale
                 self._begin_round()
+        # This call may unscale the others' gradients too, and so hide that they are new.
+        recorded = internals.unscaled_optimizers(self.scaler) - set(map(id, inner))
+        others = (each for each in self._optimizers if id(each) in recorded)
+        self._outdated.update(filter(self._was_replaced, others))
         self._met.update((id(each), weakref.ref(each)) for each in layers)
         if not self._saw_loss:
             self._had_a_turn.update(map(id, parameters_in(inner)))
@@ -174,7 +176,6 @@ class Ledger:
         for key in map(id, optimizers):
             if key in self._met and self._met[key]() is None:
                 del self._met[key]
-                self._stepped_after.pop(key, None)
                 self._clipped.discard(key)
                 ended = self._update.before if self._update else None
                 self._clipped.add(internals.move_to_unused_id(self.scaler, ended, key))
@@ -256,17 +257,22 @@ class Ledger:
             is_current = all(self._is_current(self._notes[id(p)], p) for p in noted)
         else:  # that was before this ledger's time, and only a step shows it for sure
             is_current = not (params and internals.has_stepped(self.scaler, optimizer))
-        if not is_current:
+        if not is_current or layers_of(optimizer)[-1] in self._outdated:
             raise RuntimeError(_NOT_UPDATED)
 
     def _check_not_replaced(self, optimizer: Optimizer) -> None:
         """More lenient, as a loop may well replace them before the scaler's own step."""
+        if optimizer in self._outdated or self._was_replaced(optimizer):
+            raise RuntimeError(_NOT_UPDATED)
+
+    def _was_replaced(self, optimizer: Optimizer) -> bool:
         for param in parameters_in([optimizer]):
             note = self._notes.get(id(param))
             if note is None or note.losses == self._losses:
                 continue
             if _stamp_of(param) not in (_Stamp(), note.stamp):
-                raise RuntimeError(_NOT_UPDATED)
+                return True
+        return False
 
     def has_strangers(self) -> bool:
         """Whether the scaler has unscaled an optimizer before this ledger could see which."""

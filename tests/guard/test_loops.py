@@ -20,7 +20,7 @@ from . import loops
 
 
 def test_bare_loops():
-    finished = [loops.run(loops.BareLoop, seed) for seed in (*range(150), 574, 1517, 2719)]
+    finished = [loops.run(loops.BareLoop, seed) for seed in (*range(150), 574, 1517, 7261, 11872)]
     assert sum(finished) > 0.75 * len(finished)
 
 

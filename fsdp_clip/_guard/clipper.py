@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -168,7 +167,7 @@ class GradClipper:
         self._streak = Streak()
         self._statistics = RunningStatistics()
         self._check_reach = reach.ReachCheck()
-        self._known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._in_use = stepping.InUse()
         self._rerun = Rerun()
         self._use_labels(None)
 
@@ -462,8 +461,8 @@ class GradClipper:
                     raise self._streak.error(reason, outcome, explanation, gradients.model)
             finally:
                 if attempt.optimizers is not None:
-                    self._known_optimizers.update(attempt.optimizers)
-                    stepping.drop_unowned(gradients, self._known_optimizers, attempt.skipped())
+                    in_use = self._in_use.with_call(attempt.optimizers)
+                    stepping.drop_unowned(gradients, in_use, attempt.skipped())
         if gradients.factors or not only_measures(attempt.limit):
             scale_groups_(gradients, outcome.scales)
         self._last = _LastStep(outcome, stamp_of(gradients), attempt.norms.own)

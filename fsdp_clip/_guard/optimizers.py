@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -100,6 +101,22 @@ def check_outsiders(model: Model, held: Sequence[Tensor], multiplied: bool) -> N
         f"non-finite gradient in them skips the step. {cure} In a trainer, make them part of the "
         "model."
     )
+
+
+class InUse:
+    """The optimizers that a loop steps, as far as its calls of one clipper tell."""
+
+    def __init__(self) -> None:
+        self._recent: list[weakref.ref[Optimizer]] = []  # in the order of their last calls
+
+    def with_call(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        """These, and the others that have been given since these last were."""
+        given = set(map(id, optimizers))
+        alive = [each for ref in self._recent if (each := ref()) is not None]
+        start = next((at for at, each in enumerate(alive) if id(each) in given), 0)
+        in_use = [*(each for each in alive[start:] if id(each) not in given), *optimizers]
+        self._recent = list(map(weakref.ref, in_use))
+        return in_use
 
 
 def drop_unowned(gradients: Gradients, known: Iterable[Optimizer], skipped: bool | Tensor) -> None:

@@ -22,7 +22,7 @@ from ..support import graphs
 from ..support.accelerator import expect_syncs
 from ..support.layouts import mesh_of, wrap
 from ..support.optimizers import Eager, TwoSteps
-from ..support.oracle import assert_same_weights, error_of
+from ..support.oracle import assert_same_weights, error_of, near
 from ..support.simulation import pose_as_accelerator
 from ..support.training import bits
 from ..support.watch import Watch
@@ -114,6 +114,23 @@ def _weights_of_a_loss(device, fused, stepped, scaled):
 @pytest.mark.parametrize("fused", [False, True])
 def test_no_nan_stays_in_a_gradient_that_the_loop_does_not_clear(ranks, fused, stepped, scaled):
     ranks(1, _weights_of_a_loss, fused, stepped, scaled)
+
+
+def test_an_optimizer_that_has_retired_clears_nothing_but_one_that_comes_next_needs_its_nan():
+    first, second = params = [nn.Parameter(torch.ones(1)) for _ in range(2)]
+    clipper, optimizers = GradClipper(params, None), [Eager([param]) for param in params]
+
+    def take_turns(factor, count):
+        (first + second * factor).backward()
+        for optimizer in optimizers[:count]:
+            clipper.step(optimizer)
+        weights = first.item(), second.item()
+        for optimizer in optimizers[:count]:
+            optimizer.zero_grad()
+        return weights
+
+    assert take_turns(1, 2) == take_turns(math.nan, 2) == near((0.9, 0.9))
+    assert take_turns(1, 1) == take_turns(math.nan, 1) != take_turns(1, 1)
 
 
 def normed(device=None):

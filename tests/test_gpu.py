@@ -51,7 +51,8 @@ def _syncs(device, version):
     for options, optimizer, count in (
         ({"track": "layers", "skip_above": 5.0}, fused, 0),
         ({"track": "parameters", "norm_type": math.inf}, fused, 0),
-        ({"max_consecutive_skips": 3}, fused, 1),
+        ({"max_consecutive_skips": 3}, fused, 0),
+        ({"max_consecutive_skips": 0}, fused, 1),  # which any step could pass
         ({}, plain, 1),
         ({"max_consecutive_skips": 3}, plain, 1),
     ):

@@ -63,8 +63,8 @@ class ZClip:
 
 
 class Sigmas:
-    def __init__(self, k=6.0, window=128, floor=0.0):
-        self.k, self.window, self.floor, self.values = k, window, floor, []
+    def __init__(self, k=6.0, window=128, floor=None):
+        self.k, self.window, self.floor, self.values = k, window, floor or 0.0, []
 
     def threshold(self, n):
         if len(self.values) < 16:

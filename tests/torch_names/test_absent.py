@@ -135,6 +135,17 @@ def _clips(job, call, name):
     return True
 
 
+def _tracked(model, limit, name):
+    """Where it cannot find the replicas, which must decide together, the message has a cure."""
+    try:
+        return GradClipper(model, limit, track="layers").clip_().total_norm
+    except RuntimeError as error:
+        if not (_is_refusal(error, name) and "pass process_group" in str(error)):
+            raise
+    whole = GradClipper(model, limit, track="layers", process_group=dist.group.WORLD)
+    return whole.clip_().total_norm
+
+
 def _plain_clips(job, name):
     """Those ways to clip that refuse."""
     model = job.model
@@ -144,7 +155,7 @@ def _plain_clips(job, name):
         "parameters": lambda limit: clip_grad_norm_(model.parameters(), limit),
         "saved": lambda limit: clip_grad_norm_(job.shards, limit),
         "fresh": lambda limit: clip_grad_norm_(list(model.parameters()), limit),
-        "track": lambda limit: GradClipper(model, limit, track="layers").clip_().total_norm,
+        "track": lambda limit: _tracked(model, limit, name),
     }
     with _warnings() as given:
         refused = {way for way, call in calls.items() if not _clips(job, call, name)}

@@ -1,6 +1,7 @@
 """A rank that is off, on real processes."""
 
 import copy
+import functools
 import json
 import math
 import os
@@ -214,7 +215,10 @@ def _uneven_reach(device):
     mesh = mesh_of(device, pp=2, other=2, dp=3)
     own = mesh["other", "dp"] if mesh["pp"].get_local_rank() else mesh["dp"]
     model = fully_shard(nn.Linear(3, 3).to(device), mesh=own)
-    clipper, found = GradClipper(model, 1.0, watch_ranks=True, pp_mesh=mesh["pp"]), []
+    build = functools.partial(GradClipper, model, 1.0, watch_ranks=True, pp_mesh=mesh["pp"])
+    model(torch.ones(3)).sum().backward()
+    assert "reach only 6 of 12 ranks" in error_of(ValueError, build().clip_)
+    clipper, found = build(process_group=dist.group.WORLD), []
     for _ in range(20):
         model.zero_grad()
         (model(torch.ones(3)).sum() * (2 if dist.get_rank() in (1, 7) else 1)).backward()
@@ -223,8 +227,8 @@ def _uneven_reach(device):
 
 
 @pytest.mark.slow
-def test_a_stage_that_not_all_ranks_can_see_is_left_out_and_hangs_nobody():
-    assert run_ranks(12, _uneven_reach) == [[[7]]] * 12
+def test_a_stage_that_not_all_ranks_can_see_is_refused_on_all_and_watched_with_the_cure():
+    assert run_ranks(12, _uneven_reach) == [[[1, 7]]] * 12
 
 
 def _scaled(device):

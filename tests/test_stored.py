@@ -326,7 +326,7 @@ WITHOUT_US = """
 import pickle, sys, torch, torch.distributed.checkpoint as dcp
 sys.modules["fsdp_clip"] = None
 state = {"last_epoch": 0}
-dcp.load(state, checkpoint_id=sys.argv[1], no_dist=True)
+dcp.load(state, checkpoint_id=sys.argv[1])
 print("loaded", state["last_epoch"] + 1, repr(pickle.loads(pickle.dumps(state["last_epoch"]))))
 """
 
@@ -336,8 +336,8 @@ print("loaded", state["last_epoch"] + 1, repr(pickle.loads(pickle.dumps(state["l
 def test_torchtitans_count_of_the_third_release_loads_and_is_saved_to_open_without_us(tmp_path):
     old = torch.load(FOLDER.with_name("release_3") / "count.pt", weights_only=False)
     copied = pickle.loads(ForkingPickler.dumps(copy.deepcopy(old)))  # as in an asynchronous save
-    dcp.save({"last_epoch": copied}, checkpoint_id=tmp_path, no_dist=True)
-    dcp.load(state := {"last_epoch": 0}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"last_epoch": copied}, checkpoint_id=tmp_path)
+    dcp.load(state := {"last_epoch": 0}, checkpoint_id=tmp_path)
     assert (state["last_epoch"], state["last_epoch"].clipper) == (3, old.clipper)
     clipper = GradClipper([], 1.0, skip_above=Sigmas())
     clipper.load_state_dict(torch.load(io.BytesIO(old.clipper))["clipper"])

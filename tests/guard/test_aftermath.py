@@ -313,14 +313,21 @@ def test_copies_of_the_model_are_plain_and_those_of_the_clipper_remember():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_scripted_model_and_a_layer_that_drops_its_statistics():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_and_one_that_is_scripted_after_training():
     model = torch.jit.script(plain := _trained())
     clipper, before = GradClipper(model, 1.0), buffer_bits(model)
     assert take_step(model, clipper, rows(0, math.nan)).skipped and buffer_bits(model) == before
 
     clipper = GradClipper(plain, 1.0)
     take_step(plain, clipper, rows(0))
-    torch.jit.script(plain)
+    assert torch.jit.script(plain)(rows(1)).isfinite().all()
+
+
+def test_a_layer_that_drops_its_statistics():
+    plain = _trained()
+    clipper = GradClipper(plain, 1.0)
+    take_step(plain, clipper, rows(0))
     del plain[0].running_mean, plain[0].running_var
     plain[0].running_mean = plain[0].running_var = None
     before = buffer_bits(plain[2])

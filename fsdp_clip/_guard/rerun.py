@@ -99,7 +99,7 @@ class Rerun:
             )
         step = self._before_closure(clipper, optimizers, scaler, skip, context, multiply_by)
         try:
-            loss = self._run(step, closure)
+            loss = self._run(closure)
             outcome = self._after_first_run(step)
             if isinstance(outcome, _Fault):
                 del loss  # it may hold the first run's activations
@@ -110,13 +110,13 @@ class Rerun:
             self._buffers.release()
         return dataclasses.replace(outcome, loss=loss)
 
-    def _run(self, step: _Step, closure: Closure) -> Any:
+    def _run(self, closure: Closure) -> Any:
         self._is_in_closure = True
         try:
             with torch.enable_grad():
                 loss = closure()
         except Exception:
-            self._restore(step)
+            self._buffers.restore()
             raise
         self._is_in_closure = False
         return loss
@@ -124,7 +124,7 @@ class Rerun:
     def _run_again(self, step: _Step, closure: Closure, fault: _Fault, trail: Trail) -> Any:
         try:
             with probing([] if compiler.is_compiled(closure) else step.roots, trail):
-                loss = self._run(step, closure)
+                loss = self._run(closure)
             self._check_backward_ran(step, fault)
         except Exception:
             step.clipper._reporter.keep_before_an_error(fault.incident, fault.is_lowest_rank)
@@ -137,7 +137,7 @@ class Rerun:
         mine = [fault.had_gradients, _has_gradients(model)]
         had_gradients, has_gradients = exchange.largest(mine, fault.hops).tolist()
         if had_gradients and not has_gradients:
-            self._restore(step)
+            self._buffers.restore()
             raise RuntimeError(
                 "The closure made no backward when it was called again after a bad step, so that "
                 "step was not taken. It probably reads a generator, which is now used up. Load the "
@@ -145,6 +145,7 @@ class Rerun:
             )
 
     def _restore(self, step: _Step) -> None:
+        """After a run that has been judged, whose statistics the clipper has taken a copy of."""
         self._buffers.restore()
         step.clipper._statistics.save()
 

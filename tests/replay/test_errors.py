@@ -126,6 +126,19 @@ def test_a_closure_that_raises_on_a_nan_loss_leaves_the_buffers_as_they_were():
     assert buffer_bits(model) == before
 
 
+def test_after_such_an_error_a_clipper_of_a_list_mends_the_statistics_in_its_next_step():
+    model = nn.BatchNorm1d(2)
+    clipper = GradClipper(list(model.parameters()), 1.0)
+
+    def closure():
+        model(torch.full((3, 2), math.nan))
+        raise Failure
+
+    error_of(Failure, clipper.step, [], closure=closure)
+    clipper.step([], closure=lambda: model(torch.randn(3, 2)).sum().backward())
+    assert (model.running_mean.tolist(), model.running_var.tolist()) == ([0, 0], [1, 1])
+
+
 class Quantiser(nn.Module):
     def __init__(self, size, in_place):
         super().__init__()

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import fsdp_clip
-from fsdp_clip._kernels.triton import is_default_on
+from fsdp_clip._core.triton import is_default_on
 
 try:
     from torchtitan.distributed.utils import clip_grad_norm_ as titan_clip

@@ -1,24 +1,15 @@
 """Gradient clipping for sharded PyTorch training: FSDP1, fully_shard and DTensor."""
 
-from . import _old_pickles, _pickles  # noqa: F401
-from ._api.functions import (
-    clip_grad_norm_,
-    clip_grad_value_,
-    clip_grads_with_norm_,
-    get_total_norm,
-)
-from ._api.marks import mark_sharded, mark_tied
-from ._diagnose.explain import Explanation
-from ._diagnose.incidents import Incident
-from ._diagnose.validate import ValidationReport, validate
+import importlib as _importlib
+import typing as _typing
+
+from . import _pickles
+from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from ._guard.clipper import GradClipper
 from ._guard.result import ClipResult
-from ._patch.patch import patch
-from ._rules.adagc import AdaGC
-from ._rules.autoclip import AutoClip
-from ._rules.rule import Rule
-from ._rules.sigmas import Sigmas
-from ._rules.zclip import ZClip
+from ._guard.rules import AdaGC, AutoClip, Rule, Sigmas, ZClip
+from ._marks import mark_sharded, mark_tied
+from ._reports import Explanation, Incident, ValidationReport
 
 __version__ = "0.2.0"
 
@@ -42,6 +33,24 @@ __all__ = [
     "patch",
     "validate",
 ]
+
+
+# A training step needs neither of these, so their modules load on first use.
+_LAZY = {"patch": "._audit.patch", "validate": "._diagnostics.validate"}
+
+if _typing.TYPE_CHECKING:
+    from ._audit.patch import patch
+    from ._diagnostics.validate import validate
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(_LAZY[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
 
 
 def _blank(name: str) -> object:

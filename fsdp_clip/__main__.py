@@ -1,6 +1,6 @@
 import sys
 
-from ._patch.command import main
+from ._audit.command import main
 
 if __name__ == "__main__":
     main(sys.argv[1:])

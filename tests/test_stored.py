@@ -229,14 +229,38 @@ def test_torch_loads_old_and_new_values_with_weights_only(tmp_path):
     assert old[:2] == [ZClip(2.0), Sigmas(5.0, floor=0.0)] and str(old[2]).startswith("ok: norm")
 
 
+# A pickled class or function names the module that defined it. If one moves, add its new home.
+HOMES = {
+    "_api.functions": "clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm",
+    "_api.marks": "mark_sharded mark_tied",
+    "_patch.patch": "patch",
+    "_guard.clipper": "GradClipper",
+    "_guard.result": "ClipResult",
+    "_diagnose.explain": "Explanation",
+    "_diagnose.incidents": "Incident",
+    "_diagnose.validate": "validate ValidationReport",
+    **{f"_rules.{name.lower()}": name for name in ("Rule", "AdaGC", "AutoClip", "Sigmas", "ZClip")},
+    "_clip": "clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm",
+    "_marks": "mark_sharded mark_tied",
+    "_audit.patch": "patch",
+    "_guard.rules": "Rule AdaGC AutoClip Sigmas ZClip",
+    "_reports": "Explanation Incident ValidationReport",
+    "_diagnostics.validate": "validate",
+}
+PICKLED_NAMES = [(f"fsdp_clip.{home}", name) for home in HOMES for name in HOMES[home].split()]
+
+
 def test_a_class_or_function_that_was_pickled_by_its_name():
-    """These name the file that defines them, so a move needs an alias in _old_pickles.py."""
-    homes = {getattr(fsdp_clip, name).__module__ for name in fsdp_clip.__all__}
-    assert {home.removeprefix("fsdp_clip.") for home in homes} == {
-        *("_api.functions", "_api.marks", "_patch.patch", "_guard.clipper", "_guard.result"),
-        *("_diagnose.explain", "_diagnose.incidents", "_diagnose.validate", "_rules.rule"),
-        *("_rules.adagc", "_rules.autoclip", "_rules.sigmas", "_rules.zclip"),
-    }
+    for home, name in PICKLED_NAMES:
+        assert pickle.loads(f"c{home}\n{name}\n.".encode()) is getattr(fsdp_clip, name)
+    present = {(getattr(fsdp_clip, name).__module__, name) for name in fsdp_clip.__all__}
+    assert present <= set(PICKLED_NAMES)
+
+
+@pytest.mark.slow
+def test_an_old_name_loads_in_a_process_that_has_not_imported_us():
+    script = r"import pickle; print(pickle.loads(b'cfsdp_clip._rules.zclip\nZClip\n.')())"
+    assert "ZClip(max_norm=1.0" in run_command(sys.executable, "-c", script)
 
 
 def test_the_classes_that_trainers_store_by_their_own_files():

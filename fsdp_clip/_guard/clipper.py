@@ -1,69 +1,50 @@
-"""`GradClipper`: clip, and take one decision for all ranks and optimizers."""
+"""`GradClipper`: its arguments, its methods and its pickles. `guard.py` does the work."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
-from .._base import devices
-from .._base.arguments import norm_order, only_measures, skip_flag, whole_number
-from .._base.entry import entry_point
-from .._diagnose import peers, watch
-from .._diagnose.blame import Blame
-from .._diagnose.context import Context
-from .._diagnose.explain import Explanation, LastClip, explain
-from .._diagnose.incidents import Incident, prepared_log
-from .._engine import reach
-from .._engine.buffer import Columns
-from .._engine.factors import Factors, MultiplyBy
-from .._engine.gradients import Gradients, gradients_of, named_gradients
-from .._engine.labelers import ByName, Labeling, labeler_for
-from .._engine.labels import Labels
-from .._engine.measure import Norms, check_order, measure
-from .._engine.missed import check_gradients, check_list_is_current
-from .._engine.scale import scale_groups_
-from .._model.model import Model
-from .._model.selection import Parameters, Selection, parameters_in
-from .._ranks import exchange
-from .._ranks.axis import Group, this_rank, world_size
-from .._ranks.layout import Scope
-from .._rules.rule import Rule
-from .._torch.absent import needed_by
-from .._torch.modes import never_compiled
-from .._torch.scaler import switched_off
-from . import gate, limits, on_host, pickling, scaling
-from . import optimizers as stepping
-from .decide import decide
-from .limits import MaxNorm, SkipAbove
-from .optimizers import Optimizers
-from .record import Attempt, Outcome, record, stamp_of
-from .reporter import Reporter
-from .rerun import Closure, Rerun
-from .result import ClipResult
-from .spikes import SpikeRate
-from .state import State
-from .statistics import RunningStatistics
-from .streak import Streak
-
-_FIXED_OPTIONS = frozenset(
-    "parameters norm_type pp_mesh process_group track clip_by on_skip incident_log blame "  # noqa: SIM905
-    "track_weights watch_ranks".split()
+from .._core.arguments import MultiplyBy, Parameters, Selection, is_flag, norm_order, whole_number
+from .._core.gradients import named_pieces
+from .._core.internals import entry_point, needed_by, never_compiled
+from .._core.labels import ByName, Labeling, Labels, labeler_for
+from .._core.layout import Group, this_rank
+from .._core.model import Model
+from .._core.norms import check_order
+from .._core.peers import require_replicas
+from .._reports import Context, Explanation, Incident
+from . import gate
+from .guard import Guard
+from .optimizers import Optimizers, optimizer_list, steppable
+from .options import (
+    ASSIGNABLE,
+    CommonOptions,
+    MaxNorm,
+    Options,
+    SkipAbove,
+    checked_max_norm,
+    checked_max_skips,
+    checked_skip_above,
+    prepared_log,
 )
+from .result import ClipResult
+from .rules import Rule
+from .scaling import check_caller_can_step, scaler_for
 
+if TYPE_CHECKING:
+    from .closure import ClosureRunner
 
-class _LastStep(NamedTuple):
-    outcome: Outcome
-    stamp: object  # of the gradients that it left
-    own_norms: Tensor  # this replica's, by column
+_FIXED = {"parameters", *(each.name for each in fields(Options))} - set(ASSIGNABLE)
+# The options that a pickle has under their own names. Earlier releases lack some of them.
+_PICKLED = {each.name for each in fields(CommonOptions)} - {"track", "clip_by", "skip_above"}
 
 
 class GradClipper:
@@ -95,7 +76,7 @@ class GradClipper:
             weights drift apart. It implies `blame`, and costs one host sync in 20 steps.
     """
 
-    _blame: Blame | None
+    _closures: ClosureRunner | None = None
 
     @needed_by("this GradClipper", "call clip_grad_norm_ on the module")
     def __init__(
@@ -116,144 +97,76 @@ class GradClipper:
         track_weights: bool = False,
         watch_ranks: bool = False,
     ) -> None:
-        limits.checked_max_norm(max_norm, None)
-        limits.checked_skip_above(skip_above)
+        checked_max_norm(max_norm, None)
+        checked_skip_above(skip_above)
+        checked_max_skips(max_consecutive_skips)
         if not (on_skip is None or callable(on_skip)):
             raise TypeError(f"on_skip must be a function of an Incident, not {on_skip!r}.")
         if clip_by is None and isinstance(max_norm, Rule):
             clip_by = max_norm._clip_by  # type: ignore[assignment]
-        order = norm_order(norm_type)
-        log = None if incident_log is None else prepared_log(incident_log)
-        reporter = Reporter(order, on_skip, log, watch_ranks)
-        self._configure(
-            Selection(parameters), order, (pp_mesh, process_group), reporter, track_weights
+        options = Options(
+            max_norm=max_norm,
+            norm_type=norm_order(norm_type),
+            pp_mesh=pp_mesh,
+            process_group=process_group,
+            track=track,
+            clip_by=clip_by,
+            skip_above=skip_above,
+            max_consecutive_skips=max_consecutive_skips,
+            on_skip=on_skip,
+            incident_log=None if incident_log is None else prepared_log(incident_log),
+            blame=bool(blame or watch_ranks),
+            track_weights=bool(track_weights),
+            watch_ranks=bool(watch_ranks),
         )
-        self.max_consecutive_skips = max_consecutive_skips
-        scope = Scope.of(pp_mesh, process_group)
+        selection, scope = Selection(parameters), options.scope
         labels = Labels(labeler_for(track, "track"), labeler_for(clip_by, "clip_by"))
-        if (blame or watch_ranks) and not self._selection.roots and self._selection.tensors:
+        if options.blame and not selection.roots and selection.tensors:
             raise ValueError(
                 f"{'blame' if blame else 'watch_ranks'} needs the wrappers, which bare tensors "
                 "lack. Pass their module."
             )
-        if self._selection.roots and not (self._selection.tensors or scope.whole):
-            reach.require_replicas(Model(self._selection, checked=False, finds_owners=False))
-        if labels.track or labels.clip_by:
-            self._agree_on(labels, scope)
-            self._use_labels(labels)
-        self.max_norm, self.skip_above = max_norm, skip_above
-        self._statistics.start(self._selection)
-        if blame or watch_ranks:
-            self._blame, model = Blame(self._selection), Model(self._selection, checked=False)
-            self._blame.start(model)
-            self._blame.follow_from_next_forward(model)
-
-    def _configure(
-        self,
-        selection: Selection,
-        order: float,
-        process_groups: tuple[Group | None, Group | None],
-        reporter: Reporter,
-        track_weights: bool,
-    ) -> None:
-        """What a new clipper and an unpickled one have in common. It has no labels yet."""
-        self._selection, self._order, self._process_groups = selection, order, process_groups
-        self._reporter = reporter
-        self._track_weights = bool(track_weights)
-        self._blame = None
-        self._last: _LastStep | None = None
-        self._tried: tuple[object, ...] = ()
-        self._spikes = SpikeRate()
-        self._streak = Streak()
-        self._statistics = RunningStatistics()
-        self._check_reach = reach.ReachCheck()
-        self._in_use = stepping.InUse()
-        self._rerun = Rerun()
-        self._use_labels(None)
-
-    def _agree_on(self, labels: Labels, scope: Scope) -> None:
-        for labeler in (labels.track, labels.clip_by):
-            if isinstance(labeler, ByName) and self._selection.tensors:
-                raise ValueError(
-                    f"{labeler.option} needs names, which bare tensors lack. Pass their module."
-                )
-        model = Model(self._selection, checked=False)
-        idle = named_gradients(model, scope, grads=[None] * len(model.parameters))
-        route = idle.plan.route
-        check_order(route, self._order)
-        hops = route.hops(idle.device, route.everyone)
-        labels.agree(model, idle.plan.pieces, scope, hops)
-        labels.ranks = exchange.union([this_rank()], hops)
-        if labels.clip_by and not labels.groups:
-            raise ValueError(
-                "clip_by puts no parameter in any group, so nothing would be clipped. Check the "
-                "names that it expects against model.named_parameters()."
-            )
-
-    def _use_labels(self, labels: Labels | None) -> None:
-        self._labels = labels
-        tracked, groups = (labels.tracked, labels.groups) if labels else ([], [])
-        self._tracked = {label: index for index, label in enumerate(tracked, 1)}
-        self._groups = {label: index for index, label in enumerate(groups)}
-        self._state = State(groups)
+        if selection.roots and not (selection.tensors or scope.whole):
+            require_replicas(Model(selection, checked=False, finds_owners=False))
+        self._guard = Guard(selection, options, _agreed(labels, selection, options))
+        self._guard.statistics.start(selection)
+        if self._guard.blame:
+            self._guard.blame.start()
 
     @property
     def max_norm(self) -> MaxNorm:
         """The threshold. A rule that is assigned over another of its kind inherits its state."""
-        return self._max_norm
+        return self._guard.options.max_norm
 
     @max_norm.setter
     def max_norm(self, value: MaxNorm) -> None:
-        self._state.use("max_norm", limits.checked_max_norm(value, list(self._groups)))
-        self._max_norm = value
+        self._guard.assign("max_norm", value)
 
     @property
     def skip_above(self) -> SkipAbove:
-        """The limit above which a step is skipped. It can be assigned like `max_norm`."""
-        return self._skip_above
+        """The norm above which a step is skipped. It can be assigned like `max_norm`."""
+        return self._guard.options.skip_above
 
     @skip_above.setter
     def skip_above(self, value: SkipAbove) -> None:
-        self._skip_limit = limits.checked_skip_above(value)
-        self._state.use("skip_above", self._skip_limit)
-        self._skip_above = value
+        self._guard.assign("skip_above", value)
 
     @property
     def max_consecutive_skips(self) -> int | None:
         """More skips in a row than this raise, unless it is None. It can be assigned."""
-        return self._streak.limit
+        return self._guard.options.max_consecutive_skips
 
     @max_consecutive_skips.setter
     def max_consecutive_skips(self, value: int | None) -> None:
-        self._streak.set_limit(value)
+        self._guard.assign("max_consecutive_skips", value)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED_OPTIONS and type(self) is GradClipper:
+        if name in _FIXED and type(self) is GradClipper:
             raise AttributeError(
                 f"{name} cannot be changed on a GradClipper. Build a new one, and carry the state "
                 "over with state_dict() and load_state_dict()."
             )
         super().__setattr__(name, value)
-
-    @entry_point
-    def clip_(
-        self,
-        *,
-        skip: bool | Tensor | None = None,
-        context: Context = None,
-        multiply_by: MultiplyBy = None,
-    ) -> ClipResult:
-        """Clip the gradients. If the result says `skipped`, skipping the step is up to the caller.
-
-        A non-finite norm leaves the gradients unclipped.
-
-        Args:
-            skip: True on any rank skips on all. Every rank passes it, or none does.
-            context: This rank's facts about the step, such as its sample ids. They are read only
-                if there is an incident, and go into that.
-            multiply_by: As for `clip_grad_norm_`. The norms and the rules see the product.
-        """
-        return self._apply(self._judge(None, None, skip, multiply_by), context)
 
     @never_compiled
     def step(
@@ -263,20 +176,34 @@ class GradClipper:
         *,
         skip: bool | Tensor | None = None,
         context: Context = None,
-        closure: Closure | None = None,
+        closure: Callable[[], Any] | None = None,
         multiply_by: MultiplyBy = None,
     ) -> ClipResult:
-        """Unscale, clip, step every optimizer or none, and update the scaler.
+        """Clip the gradients, and step every optimizer or, if the step is bad, none.
 
-        The scheduler stays with the caller, and without a closure so does `zero_grad`.
+        Call it in place of `optimizer.step()`. The scheduler stays with the caller, and so does
+        `zero_grad` unless there is a closure.
 
         Args:
-            closure: It runs all of this step's forwards and backwards. If the step is bad, it is
-                called once more, and must use the same data. That costs one host sync a step.
+            optimizers: One optimizer, several, or none on a frozen pipeline stage.
+            scaler: The loss scaler. This call then replaces its `unscale_`, `step` and `update`.
+            skip: True on any rank skips the step on all. Every rank passes it, or none does.
+            context: This rank's facts about the step, such as its sample ids. They are read only
+                if there is an incident, and go into that.
+            closure: A function that runs all of this step's forwards and backwards. If the step is
+                bad, it is called once more, and must use the same data. This costs one host sync.
+            multiply_by: As for `clip_grad_norm_`. The norms and the rules see the product.
+
+        Returns:
+            The step's norms, and whether it was clipped or skipped.
         """
-        if closure is not None:
-            return self._rerun.step(self, closure, optimizers, scaler, skip, context, multiply_by)
-        return self._step(optimizers, scaler, skip, context, multiply_by)
+        if closure is None:
+            return self._step(optimizers, scaler, skip, context, multiply_by)
+        if self._closures is None:
+            from .closure import ClosureRunner
+
+            self._closures = ClosureRunner(self._guard)
+        return self._closures.step(closure, optimizers, scaler, skip, context, multiply_by)
 
     @entry_point
     def _step(
@@ -287,9 +214,9 @@ class GradClipper:
         context: Context,
         multiply_by: MultiplyBy,
     ) -> ClipResult:
-        optimizers = stepping.steppable(optimizers)
-        scaler = scaling.scaler_for(scaler, optimizers)
-        return self._apply_and_step(self._judge(optimizers, scaler, skip, multiply_by), context)
+        optimizers = steppable(optimizers)
+        step = self._guard.judge(optimizers, scaler_for(scaler, optimizers), skip, multiply_by)
+        return self._guard.apply_and_step(step, context)
 
     @entry_point
     def before_step(
@@ -303,236 +230,136 @@ class GradClipper:
     ) -> ClipResult:
         """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
 
-        To skip, it sets the gradients to None, and the optimizers' `step` does nothing until they
-        have new ones. That costs a host sync.
+        To skip a step, it sets the gradients to None, and the optimizers' `step` does nothing until
+        they have new ones. This costs one host sync.
+
+        Args:
+            optimizers, scaler, skip, context, multiply_by: As for `step`.
+
+        Returns:
+            The step's norms, and whether it was clipped or skipped.
         """
-        optimizers = stepping.as_list(optimizers)
-        scaler = scaling.scaler_for(scaler, optimizers)
-        scaling.check_caller_can_step(optimizers)
-        attempt = self._judge(optimizers, scaler, skip, multiply_by, sync=True)
-        result = self._apply(attempt, context)
-        if attempt.streak:
-            for param in attempt.gradients.parameters:
+        optimizers = optimizer_list(optimizers)
+        scaler = scaler_for(scaler, optimizers)
+        check_caller_can_step(optimizers)
+        step = self._guard.judge(optimizers, scaler, skip, multiply_by, sync=True)
+        result = self._guard.apply(step, context)
+        if step.skipped:
+            for param in step.gradients.parameters:
                 param.grad = None
-        gate.note_decision(optimizers, skipped=bool(attempt.streak))
-        if attempt.scaled:
-            attempt.scaled.leave_to_caller()
+        gate.note_decision(optimizers, bool(step.skipped))
+        if step.scaling:
+            step.scaling.leave_to_caller()
         return result
 
     @entry_point
-    def explain(self, top: int = 10) -> Explanation:
-        """Name the non-finite gradients, and the `top` largest. Every rank must call this.
+    def clip_(
+        self,
+        *,
+        skip: bool | Tensor | None = None,
+        context: Context = None,
+        multiply_by: MultiplyBy = None,
+    ) -> ClipResult:
+        """Only clip the gradients. A non-finite norm leaves them as they are.
 
-        Call it before `zero_grad`. After a clip, it gives the norms from before that clip.
+        Args:
+            skip, context, multiply_by: As for `step`.
+
+        Returns:
+            The step's norms. If it says `skipped`, skipping the step is up to the caller.
         """
-        whole_number(top, "top", 0)
-        scope = Scope.of(*self._process_groups)
-        model = Model(self._selection, pipelined=scope.pipelined)
-        gradients = self._gradients_of(model, scope, steps=False, has_skip=False)
-        check_gradients(gradients, scope.pipelined)
-        last = None
-        if self._last and self._last.stamp == stamp_of(gradients):
-            result, own_norm = self._last.outcome.result, self._last.own_norms[0].item()
-            scales = [scale.item() for scale in result.scales.values() or [result.scale]]
-            last = LastClip(result.total_norm.item(), own_norm, scales, bool(self._groups))
-        clip_by = self._labels if self._groups else None
-        own = self._blame.measurement(gradients) if self._blame else None
-        return explain(gradients, self._order, own, top, last, clip_by)
+        return self._guard.apply(self._guard.judge(None, None, skip, multiply_by), context)
+
+    @entry_point
+    def explain(self, top: int = 10) -> Explanation:
+        """Tell which parameters the norm comes from. Every rank must call this, before `zero_grad`.
+
+        Args:
+            top: How many of the largest gradients to list.
+
+        Returns:
+            The non-finite gradients and the largest. After a clip, the norms are those from before.
+        """
+        return self._guard.explain(whole_number(top, "top", 0))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The counts and the rules' states, as CPU tensors that are equal on all ranks."""
-        return self._state.save()
+        """Return the counts and the rules' states, as CPU tensors that are equal on all ranks."""
+        return self._guard.state.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from `state`. If it does not fit, this raises and changes nothing."""
-        self._state.load(state)
-        self._streak.at_most = int(float(state["consecutive_skips"]))
-        self._statistics.save()  # torch.distributed.checkpoint has loaded the model's in place
+        """Resume a run. If the state does not fit, this raises and changes nothing.
 
-    def _gradients_of(
-        self,
-        model: Model,
-        scope: Scope,
-        steps: bool,
-        has_skip: bool,
-        factors: Factors | None = None,
-    ) -> Gradients:
-        columns = Columns.of(
-            pipelined=scope.pipelined,
-            tracked=len(self._tracked),
-            groups=len(self._groups),
-            weights=self._track_weights,
-            # Another rank's optimizers may have outsiders, and all must reduce the same columns.
-            outsiders=steps or scope.pipelined,
-            skip=has_skip,
-            ranks=peers.WIDTH * world_size() if self._reporter.watch else 0,
-        )
-        return gradients_of(
-            model,
-            scope,
-            columns=columns,
-            labels=self._labels,
-            by_parameter=self._order <= 0,
-            factors=factors,
-        )
-
-    def _gradients(
-        self,
-        optimizers: Sequence[Optimizer] | None,
-        skip: object,
-        multiply_by: MultiplyBy,
-    ) -> Gradients:
-        """This step's gradients. Whatever is wrong with the call raises here."""
-        stepping.check_not_accumulating(optimizers or ())
-        held, scope = list(parameters_in(optimizers or ())), Scope.of(*self._process_groups)
-        model = Model(self._selection, held, pipelined=scope.pipelined)
-        factors, steps = Factors.of(multiply_by, model), optimizers is not None
-        gradients = self._gradients_of(model, scope, steps, skip is not None, factors)
-        stepping.check_outsiders(model, held, multiplied=factors is not None)
-        check_order(gradients.plan.route, self._order)
-        if model.tensors and gradients.idle:
-            check_list_is_current(gradients)
-        if self._reporter.watch:
-            watch.check_ranks_are_known(gradients)
-        self._check_reach(model, gradients.plan.route, gradients.device)
-        if skip is not None:
-            reach.check_skip_can_reach(gradients)
-        check_gradients(gradients, scope.pipelined)
-        return gradients
-
-    def _judge(
-        self,
-        optimizers: Sequence[Optimizer] | None,
-        scaler: GradScaler | None,
-        skip: bool | Tensor | None,
-        multiply_by: MultiplyBy,
-        sync: bool = False,
-    ) -> Attempt:
-        """Unscale, measure and decide. It syncs with the host if told to, or if it has to."""
-        gradients = self._gradients(optimizers, skip, multiply_by)
-        scaled = scaling.ScaledStep(scaler, optimizers or (), gradients) if scaler else None
-        limit = limits.checked_max_norm(self._max_norm, list(self._groups))
-        device, reporter = gradients.device, self._reporter
-        flag = skip_flag(skip, device)
-        sync = sync or reporter.reports_skips
-        if optimizers is not None:
-            sync = sync or not stepping.can_skip_on_device(optimizers, gradients)
-        if (sync or reporter.watch) and devices.is_capturing(device):
-            raise RuntimeError(
-                "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
-                "step with fused optimizers that have stepped before, and leave out on_skip, "
-                "incident_log and watch_ranks."
-            )
-        self._state.move_to(device)
-        if scaled:
-            self._try_rules(limit, device)
-            scaled.unscale_()
-        replicas = reach.replicas_of(gradients, self._order)
-        own = self._blame.close_step(gradients) if self._blame else None
-        loss_scale = scaled.loss_scale if scaled else None
-        entry = watch.own_entry(gradients, own, loss_scale) if reporter.watch and own else ()
-        norms = measure(gradients, self._order, flag, replicas, entry)
-
-        outcome = self._settle(norms, limit, device)
-        self._statistics.after_step(gradients.model, outcome.result.skipped)
-        if scaled:
-            scaled.report(~outcome.finite)
-        streak = is_spike = None
-        if sync:
-            streak, is_spike = self._read_streak(outcome)
-        elif self._skip_above is not None and devices.is_host(device):
-            _, is_spike = self._read_streak(outcome)  # as it is free
-        return Attempt(gradients, optimizers, scaled, limit, own, norms, outcome, streak, is_spike)
-
-    def _apply(
-        self, attempt: Attempt, context: Context, known: Incident | None = None
-    ) -> ClipResult:
-        """Report, and scale the gradients. `known` is the step's incident, if it has been made."""
-        gradients, scaled, outcome = attempt.gradients, attempt.scaled, attempt.outcome
-        if attempt.is_spike is not None:
-            self._spikes.add(attempt.is_spike)
-        self._last = None  # `on_skip` may call `explain`, or raise
-        self._streak.add_step(attempt.streak)
-        with scaled.updating_on_error() if scaled else contextlib.nullcontext():
-            try:
-                result = self._reporter.after_step(attempt, context, known)
-                if self._streak.is_too_long(self._state, is_known=attempt.streak is not None):
-                    reason, explanation = attempt.reason(), self._reporter.explain(attempt)
-                    raise self._streak.error(reason, outcome, explanation, gradients.model)
-            finally:
-                if attempt.optimizers is not None:
-                    in_use = self._in_use.with_call(attempt.optimizers)
-                    stepping.drop_unowned(gradients, in_use, attempt.skipped())
-        if gradients.factors or not only_measures(attempt.limit):
-            scale_groups_(gradients, outcome.scales)
-        self._last = _LastStep(outcome, stamp_of(gradients), attempt.norms.own)
-        return result
-
-    def _apply_and_step(
-        self, attempt: Attempt, context: Context, known: Incident | None = None
-    ) -> ClipResult:
-        result, scaled = self._apply(attempt, context, known), attempt.scaled
-        if scaled:
-            scaled.update()
-        # A framework's wrapper would unscale and update once more.
-        with switched_off(scaled.scaler) if scaled else contextlib.nullcontext():
-            stepping.step_unless(attempt.optimizers or (), attempt.skipped())
-        if scaled:
-            scaled.note_gradients()
-        if self._last:  # fused optimizers write to the gradients
-            self._last = self._last._replace(stamp=stamp_of(attempt.gradients))
-        return result
-
-    def _read_streak(self, outcome: Outcome) -> tuple[int, bool | None]:
-        """`streak` and `is_spike` of an `Attempt`. This is the step's one host sync."""
-        streak = self._state.consecutive_skips()
-        if self._skip_above is None:
-            return int(streak), None
-        is_spike = outcome.finite & (outcome.result.total_norm > outcome.skip_limit)
-        count, was_spike = divmod(int(2 * streak + is_spike), 2)
-        return count, bool(count and was_spike)
-
-    def _settle(self, norms: Norms, limit: limits.Limit, device: torch.device) -> Outcome:
-        """Decide, and enter the decision in the state."""
-        skip_limit, state = self._skip_limit, self._state
-        is_simple = devices.is_host(device) and not self._groups
-        if is_simple and isinstance(limit, float) and isinstance(skip_limit, float):
-            return on_host.settle(norms, limit, skip_limit, state, self._tracked)
-        decision = decide(norms, limit, skip_limit, state)
-        return record(norms, decision, state, self._tracked, self._groups)
-
-    def _try_rules(self, limit: limits.Limit, device: torch.device) -> None:
-        """Unscaling comes before the rules run, so a user's faulty rule has to show up sooner."""
-        state, rules = self._state, (limit, self._skip_limit)
-        for rule, own, count in zip(
-            rules, (state.clip_rule, state.skip_rule), (len(self._groups) or 1, 1), strict=True
-        ):
-            if isinstance(rule, Rule) and not any(rule is tried for tried in self._tried):
-                norms = torch.ones(count, dtype=devices.widest(device), device=device)
-                limits.run(rule, norms, own)
-        self._tried = rules
-
-    def _check_replayed_steps(self) -> None:
-        """For an adapter to call on every rank, as a replayed CUDA graph runs none of our code."""
-        if self._last and self._streak.is_too_long(self._state):
-            outcome, model = self._last.outcome, Model(self._selection, checked=False)
-            raise self._streak.error(outcome.reason(), outcome, self.explain(), model)
+        Args:
+            state: What `state_dict` has returned, at any world size.
+        """
+        guard = self._guard
+        guard.state.load(state)
+        guard.streak.at_most = int(float(state["consecutive_skips"]))
+        guard.statistics.save()  # torch.distributed.checkpoint has loaded the model's in place
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.taken_apart(self, _own_attributes())
-
-    def __deepcopy__(self, copies: dict[int, Any]) -> GradClipper:
-        """The copy talks over the same groups, which cannot be copied."""
-        copies.update((id(group), group) for group in self._process_groups if group is not None)
-        twin = copies[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), copies))
-        return twin
+        """Only plain values and public classes, so that pickles outlast changes to the package."""
+        guard = self._guard
+        selection, options = guard.selection, guard.options
+        return {
+            **{name: getattr(options, name) for name in sorted(_PICKLED)},
+            "incident_log": options.incident_log and str(options.incident_log),
+            "parameters": [*selection.roots, *selection.bare_tensors],
+            "optimizers": selection.optimizers,
+            "groups": (options.pp_mesh, options.process_group),
+            "labels": guard.labels and guard.labels.as_plain(),
+            "limits": (options.max_norm, options.skip_above),
+            "state": self.state_dict(),
+            "statistics": list(guard.statistics.earlier.items()),
+            "attributes": {k: v for k, v in vars(self).items() if k not in ("_guard", "_closures")},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.put_together(self, state)
+        """This must not look at the model, which may itself be half unpickled."""
+        options = Options(**{name: state[name] for name in _PICKLED & state.keys()})
+        options.pp_mesh, options.process_group = state["groups"]
+        options.incident_log = options.incident_log and Path(options.incident_log).absolute()
+        limits = *state["limits"], state["max_consecutive_skips"]
+        for name, limit in zip(ASSIGNABLE, limits, strict=True):
+            setattr(options, name, int(limit) if is_flag(limit) else limit)  # once allowed
+        selection = Selection(state["parameters"])
+        selection.optimizers = state.get("optimizers", [])
+        labels = Labels.from_plain(state["labels"]) if state.get("labels") else None
+
+        self._guard = Guard(selection, options, labels)
+        if self._guard.blame:
+            self._guard.blame.follow_from_next_forward(None)
+        self.load_state_dict(state["state"])
+        self._guard.statistics.earlier.update(state.get("statistics", ()))
+        vars(self).update(state.get("attributes", {}))
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> GradClipper:
+        """The copy communicates over the same groups, which cannot be copied."""
+        state = self.__getstate__()
+        copies.update((id(group), group) for group in state["groups"] if group is not None)
+        twin = copies[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(state, copies))
+        return twin
 
 
-@functools.cache
-def _own_attributes() -> frozenset[str]:
-    """All but those that a subclass, or a user, has added."""
-    return frozenset(vars(GradClipper([], 1.0)))
+def _agreed(labels: Labels, selection: Selection, options: Options) -> Labels | None:
+    """`labels`, completed with those of the other ranks. None if there are none to agree on."""
+    if not (labels.track or labels.clip_by):
+        return None
+    for labeler in (labels.track, labels.clip_by):
+        if isinstance(labeler, ByName) and selection.tensors:
+            raise ValueError(
+                f"{labeler.option} needs names, which bare tensors lack. Pass their module."
+            )
+    named = named_pieces(selection, options.scope)
+    route = named.plan.route
+    check_order(route, options.norm_type)
+    peers = route.peers(named.device, route.everyone)
+    labels.agree(named.model, named.plan.pieces, route.scope, peers)
+    labels.ranks = peers.union([this_rank()])
+    if labels.clip_by and not labels.groups:
+        raise ValueError(
+            "clip_by puts no parameter in any group, so nothing would be clipped. Check the "
+            "names that it expects against model.named_parameters()."
+        )
+    return labels

@@ -1,84 +1,145 @@
-"""From the norms to a decision. This is a pure function, without a host sync."""
+"""From the norms to a decision: scale the gradients, or skip the step.
+
+`decide` is a pure function, and makes no host sync. It works on tensors. For fixed limits on the
+CPU the same code runs on Python numbers, as a dozen operators would take a fifth of a small call.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine.measure import Norms
-from .._engine.scale import coefficient
-from .._rules.rule import Rule, RuleState
-from .._rules.sigmas import Sigmas
-from . import limits
+from .._core import devices
+from .._core.norms import Norms
+from .._core.scale import coefficient
+from .options import Limit
+from .rules import Rule, RuleState, Sigmas, run_rule
 from .state import State
+
+Value = Any  # a tensor, or a Python number or bool in its place
 
 
 class Decision(NamedTuple):
-    thresholds: Tensor  # one for each group, or one in all
-    scales: Tensor  # for this replica
-    least_scales: Tensor  # for the replica with the largest norms; mostly `scales` itself
-    skip_limit: float | Tensor
-    finite: Tensor  # the flags are 0-dim
-    accepted: Tensor
-    clip_state: RuleState  # to be kept if the step is accepted
-    skip_state: RuleState  # to be kept if the norm is finite
+    """What is to happen in one step. It holds no gradient, so it may outlive the call."""
+
+    norms: Norms
+    finite: Value  # the gradients are
+    accepted: Value  # the step is to be taken
+    skip_limit: Value
+    thresholds: Value  # one for each group, or one in all
+    scales: Value  # likewise, for this replica
+    least_scales: Value  # for the replica with the largest norms; mostly `scales` itself
+    clip_state: RuleState  # of the `max_norm` rule, to be kept if the step is accepted
+    skip_state: RuleState  # of the `skip_above` rule, to be kept if the norm is finite
+
+    @property
+    def is_spike(self) -> Value:
+        return self.finite & (self.norms.total > self.skip_limit)
+
+    def reason(self) -> str:
+        """Why the step is skipped, if it is. This syncs with the host."""
+        if not self.finite:
+            return "nonfinite"
+        return "requested" if self.norms.total <= self.skip_limit else "spike"
 
 
-def decide(norms: Norms, limit: limits.Limit, skip_above: float | Rule, state: State) -> Decision:
+def decide(norms: Norms, limit: Limit, skip_above: float | Rule, state: State) -> Decision:
+    """Decide on a step with these norms. The rules' states are read, but not changed."""
     columns = norms.columns
-    total = norms.total
-    clipped = columns.groups or columns.total
-    shared = norms.values[clipped.start : clipped.stop]
-    scalable = accepted = finite = total <= norms.largest
-    if columns.outsiders:
-        scalable = accepted = finite = finite & (norms.values[columns.outsiders.start] < math.inf)
+    are_fixed = isinstance(limit, float) and isinstance(skip_above, float) and not columns.groups
+    as_numbers = are_fixed and devices.is_host(norms.values.device)
+    values = norms.values.tolist() if as_numbers else norms.values
 
-    skip_limit: float | Tensor
-    skip_state: RuleState = {}
-    if isinstance(skip_above, Sigmas) and skip_above.floor is None:
-        skip_above = skip_above._with_floor(_floor_from(limit, total))
-    if isinstance(skip_above, Rule):
-        skip_limits, skip_state = limits.run(skip_above, total[None], state.skip_rule)
-        skip_limit = skip_limits[0]
-    else:
-        skip_limit = skip_above
+    total = values[columns.total.start]
+    finite = total <= norms.largest
+    if columns.outsiders:
+        finite = finite & (values[columns.outsiders.start] < math.inf)
+
+    scalable = accepted = finite
+    skip_limit, skip_state = _skip_limit(skip_above, limit, total, state)
     if isinstance(skip_limit, Tensor) or skip_limit < math.inf:
         accepted = accepted & (total <= skip_limit)
     if columns.skip:
-        accepted = accepted & (norms.values[columns.skip.start] == 0)
+        accepted = accepted & (values[columns.skip.start] == 0)
 
-    clip_state: RuleState = {}
-    usable: Tensor | None
-    if isinstance(limit, Rule):
-        thresholds, clip_state = limits.run(limit, shared, state.clip_rule)
-        usable = (thresholds >= 0).all()
-    else:
-        thresholds = limits.as_vector(limit, shared)
-        # A tensor on an accelerator cannot be checked beforehand, and NaN must not get through.
-        given = limit if isinstance(limit, list) else [limit]
-        usable = ~thresholds.isnan().any() if any(map(torch.is_tensor, given)) else None
+    by_group = columns.groups or columns.total
+    clipped = by_group.start if as_numbers else slice(by_group.start, by_group.stop)
+    shared = values[clipped]
+    thresholds, usable, clip_state = _thresholds(limit, shared, state)
     if usable is not None:
         scalable, accepted = scalable & usable, accepted & usable
 
     scales = least = _scales(limit, thresholds, shared, scalable)
     if norms.own is not norms.values:  # as under local SGD, where replicas differ for good reason
-        scales = _scales(limit, thresholds, norms.own[clipped.start : clipped.stop], scalable)
-    return Decision(thresholds, scales, least, skip_limit, finite, accepted, clip_state, skip_state)
+        own = norms.own.tolist() if as_numbers else norms.own
+        scales = _scales(limit, thresholds, own[clipped], scalable)
+    return Decision(
+        norms, finite, accepted, skip_limit, thresholds, scales, least, clip_state, skip_state
+    )
 
 
-def _floor_from(limit: limits.Limit, like: Tensor) -> float | Tensor:
-    """A step that needs no clipping is no spike."""
+def _skip_limit(
+    skip_above: float | Rule, limit: Limit, total: Value, state: State
+) -> tuple[Value, RuleState]:
+    if not isinstance(skip_above, Rule):
+        return skip_above, {}
+    if isinstance(skip_above, Sigmas) and skip_above.floor is None:
+        skip_above = skip_above._with_floor(_default_floor(limit, total))
+    limits, new_state = run_rule(skip_above, total[None], state.skip_rule)
+    return limits[0], new_state
+
+
+def _default_floor(limit: Limit, like: Tensor) -> float | Tensor:
+    """A step that needs no clipping is no spike, so the floor is `max_norm` if that is fixed."""
     if isinstance(limit, Tensor):
-        return limits.as_vector(limit, like).nan_to_num(0, 0, 0)
+        return _as_vector(limit, like).nan_to_num(0, 0, 0)
     return limit if isinstance(limit, float) and limit < math.inf else 0.0
 
 
-def _scales(limit: limits.Limit, thresholds: Tensor, norms: Tensor, scalable: Tensor) -> Tensor:
+def _thresholds(limit: Limit, norms: Value, state: State) -> tuple[Value, Tensor | None, RuleState]:
+    """The thresholds, whether they are valid if that is in doubt, and the rule's new state."""
+    if isinstance(limit, Rule):
+        thresholds, new_state = run_rule(limit, norms, state.clip_rule)
+        return thresholds, (thresholds >= 0).all(), new_state
+    if not isinstance(norms, Tensor):
+        return limit, None, {}
+    thresholds = _as_vector(limit, norms)
+    # A tensor on an accelerator could not be checked beforehand, and a NaN must not get through.
+    has_tensors = any(map(torch.is_tensor, limit if isinstance(limit, list) else [limit]))
+    return thresholds, ~thresholds.isnan().any() if has_tensors else None, {}
+
+
+def _scales(limit: Limit, thresholds: Value, norms: Value, scalable: Value) -> Value:
+    """What to multiply the gradients by, which is 1 unless they are `scalable`."""
     if isinstance(limit, Rule):
         scales = torch.where(thresholds < norms, thresholds / (norms + limit._epsilon), 1)
     else:
         scales = coefficient(thresholds, norms)
-    return torch.where(scalable, scales, limits.as_vector(1.0, norms))
+    if not isinstance(scales, Tensor):
+        return scales if scalable else 1.0
+    return torch.where(scalable, scales, _as_vector(1.0, norms))
+
+
+def _as_vector(limit: float | Tensor | list[float | Tensor], like: Tensor) -> Tensor:
+    """Fixed thresholds as a vector with the device and dtype of `like`. Do not write to it."""
+    device, dtype = like.device, like.dtype
+    limits = limit if isinstance(limit, list) else [limit]
+    if any(isinstance(each, Tensor) for each in limits):
+        return torch.cat(
+            [
+                devices.move(each, device).to(dtype)[None]
+                if isinstance(each, Tensor)
+                else _as_vector(each, like)
+                for each in limits
+            ]
+        )
+
+    def make() -> Tensor:
+        if len(limits) == 1:
+            return torch.full((1,), float(limits[0]), dtype=dtype, device=device)
+        return devices.upload(limits, device, dtype)
+
+    return devices.kept((_as_vector, *limits), device, make)

@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .._model.selection import parameters_in
-from .._torch import optimizer_wrappers as wrappers
+from .._core.arguments import has_gradients, parameters_in
+from .optimizers import (
+    MOVES_WEIGHTS,
+    is_of_torchft,
+    layers_of,
+    members_of,
+    refuse_sam,
+    tell_scheduler,
+)
 
 _IS_GATE = "_fsdp_clip_gate"
-_MOVES_WEIGHTS = (
-    "{} moves the weights between the backward passes of one step, so a skip could not leave them "
-    "as they were. Clip with fsdp_clip.clip_grad_norm_, or write the step yourself, and give "
-    "GradClipper.step the base optimizer once the weights are back."
-)
 
 
 @dataclass
@@ -39,15 +41,9 @@ class _SkippedError(Exception):
 _decisions: weakref.WeakKeyDictionary[Any, _Decisions] = weakref.WeakKeyDictionary()
 
 
-def refuse_sam(optimizer: Any) -> None:
-    """Its usual implementations are known by a method. Others show only as they step."""
-    if hasattr(type(inner := wrappers.layers_of(optimizer)[-1]), "second_step"):
-        raise TypeError(_MOVES_WEIGHTS.format(type(inner).__name__))
-
-
 def note_decision(optimizers: Iterable[Any], skipped: bool) -> None:
     for optimizer in optimizers:
-        wrappers.tell_scheduler(optimizer, skipped)
+        tell_scheduler(optimizer, skipped)
         if skipped:
             install(optimizer)
         for member in _updating(optimizer) if _decisions else ():
@@ -58,9 +54,8 @@ def note_decision(optimizers: Iterable[Any], skipped: bool) -> None:
 
 def is_shut(optimizer: Any) -> bool:
     decisions = _decisions.get(optimizer)
-    if not (decisions and decisions.last_was_skip):
-        return False
-    return all(param.grad is None for param in parameters_in([optimizer]))
+    was_skip = decisions is not None and decisions.last_was_skip
+    return was_skip and not has_gradients(parameters_in([optimizer]))
 
 
 def install(optimizer: Any) -> None:
@@ -74,9 +69,9 @@ def install(optimizer: Any) -> None:
 
 def _updating(optimizer: Any) -> list[Any]:
     """The innermost optimizers. The steps around them must run, to keep their own books."""
-    if wrappers.is_of_torchft(optimizer):
+    if is_of_torchft(optimizer):
         return []
-    return wrappers.members_of(wrappers.layers_of(optimizer)[-1])
+    return members_of(layers_of(optimizer)[-1])
 
 
 def _gated(optimizer: Any) -> Callable[..., Any]:
@@ -100,7 +95,7 @@ def _gated(optimizer: Any) -> Callable[..., Any]:
 def _with_closure(optimizer: Any, closure: Callable[[], Any], update: Callable[..., Any]) -> Any:
     """An optimizer runs its closure first, so an exception from there keeps it from its update."""
     decisions = _decisions.setdefault(optimizer, _Decisions())
-    refusal = _MOVES_WEIGHTS.format(type(optimizer).__name__)
+    refusal = MOVES_WEIGHTS.format(type(optimizer).__name__)
     deciding_runs = 0
 
     def run() -> Any:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import devices
-from .._diagnose.incidents import Incident
-from .._diagnose.peers import RankNorms
+from .._core import devices
+from .._reports import Incident
 
 _NO_RANKS = torch.empty(0, dtype=torch.float32, device=devices.CPU)
 
@@ -68,6 +67,8 @@ class ClipResult:
         wide = devices.widest(self.scale.device)
         outlier = None
         if self._peers is not None:
+            from .._diagnostics.watch import RankNorms
+
             outlier = RankNorms(self.rank_norms, self._peers).outlier()
         parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights, outlier
         values = torch.cat([p.to(wide).reshape(-1) for p in parts if p is not None]).tolist()

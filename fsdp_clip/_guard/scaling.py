@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from .._engine.gradients import Gradients
-from .._engine.scale import unscale_
-from .._model.selection import parameters_in
-from .._torch import scaler as internals
-from .._torch.classes import ShardedGradScaler
-from .._torch.optimizer_wrappers import layers_of, own_scaler
-from .ledger import Ledger
+from .._core.arguments import parameters_in
+from .._core.gradients import Gradients
+from .._core.internals import ShardedGradScaler
+from .._core.scale import unscale_
+from .optimizers import layers_of, own_scaler
+from .scaler_tracker import ScalerTracker
 
 
 def scaler_for(given: Any, optimizers: Sequence[Optimizer]) -> GradScaler | None:
@@ -46,30 +45,33 @@ def check_caller_can_step(optimizers: Sequence[Optimizer]) -> None:
 def forget_unscaling(scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:
     """Their gradients are dropped, and they get new ones before the scaler's next update."""
     if scaler:
-        Ledger.of(scaler).forget(optimizers)
+        ScalerTracker.of(scaler).forget(optimizers)
 
 
-class ScaledStep:
+class LossScaling:
     """One of our calls under a loss scaler. Making it raises if the scale cannot be known."""
 
     def __init__(
         self, scaler: GradScaler, optimizers: Sequence[Optimizer], gradients: Gradients
     ) -> None:
-        self._ledger, self._optimizers, self._gradients = Ledger.of(scaler), optimizers, gradients
-        self._ledger.resume(optimizers)
-        self.scaler = scaler
-        self.loss_scale = internals.scale_of(scaler, gradients.device)
+        self._tracker, self._optimizers, self._gradients = (
+            ScalerTracker.of(scaler),
+            optimizers,
+            gradients,
+        )
+        self._tracker.resume(optimizers)
+        self.loss_scale = self._tracker.scale_on(gradients.device)
         self._overflow = torch.zeros_like(self.loss_scale, dtype=torch.bool)
 
-        recorded = internals.unscaled_optimizers(scaler)
+        recorded = self._tracker.unscaled_optimizers()
         unscaled = [o for o in optimizers if not recorded.isdisjoint(map(id, layers_of(o)))]
         for optimizer in unscaled:
-            self._ledger.check_is_current(optimizer)
-        if self._ledger.has_strangers():
+            self._tracker.check_is_current(optimizer)
+        if self._tracker.has_unknown_optimizers():
             self._check_all_are_held()
         held = set(map(id, parameters_in(unscaled)))
         self._is_scaled = [
-            not (id(param) in held or self._ledger.is_unscaled(param))
+            not (id(param) in held or self._tracker.is_unscaled(param))
             for param in gradients.parameters
         ]
         if not isinstance(scaler, ShardedGradScaler):  # that one allows it in torch too
@@ -110,10 +112,11 @@ class ScaledStep:
         is_usual = all(is_scaled) and not gradients.outsiders
         batches = gradients.batches if is_usual else gradients.batches_of(is_scaled)
         unscale_(batches, self.loss_scale)
-        self._ledger.record(self._optimizers, self._overflow, stepped=False)  # in case of an error
+        self._tracker.record(self._optimizers, self._overflow, stepped=False)  # in case of an error
 
-    def report(self, overflow: Tensor) -> None:
-        self._overflow = overflow
+    def set_verdict(self, finite: bool | Tensor) -> None:
+        """Take the verdict of all ranks on whether the gradients are finite."""
+        self._overflow = ~torch.as_tensor(finite, device=self._gradients.device)
 
     @contextlib.contextmanager
     def updating_on_error(self) -> Iterator[None]:
@@ -121,19 +124,27 @@ class ScaledStep:
         try:
             yield
         except BaseException:
-            self.update()
-            self.note_gradients()
+            self._update()
+            self._note_gradients()
             raise
 
     def leave_to_caller(self) -> None:
         """The caller steps through the scaler, and updates it."""
-        self._ledger.record(self._optimizers, self._overflow, stepped=False)
-        self.note_gradients()
+        self._tracker.record(self._optimizers, self._overflow, stepped=False)
+        self._note_gradients()
 
-    def update(self) -> None:
-        self._ledger.record(self._optimizers, self._overflow, stepped=True)
-        self._ledger.end_round(is_ours=True)
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Update the scale. Inside, step the optimizers, whose wrappers then find the scaler off."""
+        self._update()
+        with self._tracker.switched_off():
+            yield
+        self._note_gradients()
 
-    def note_gradients(self) -> None:
+    def _update(self) -> None:
+        self._tracker.record(self._optimizers, self._overflow, stepped=True)
+        self._tracker.end_round(is_ours=True)
+
+    def _note_gradients(self) -> None:
         """Call this after the last write to them."""
-        self._ledger.note(self._gradients.model.parameters, self._overflow)
+        self._tracker.note(self._gradients.model.parameters, self._overflow)

@@ -18,14 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.devices import CPU, move
-from .._engine.labels import as_once_merged
-from .._rules.adagc import AdaGC
-from .._rules.autoclip import AutoClip
-from .._rules.rule import Rule, RuleState
-from .._rules.sigmas import Sigmas
-from .._rules.zclip import STATISTICS, ZClip
-from .limits import first_state
+from .._core.devices import CPU, move
+from .._core.labels import as_once_merged
+from .rules import ZCLIP_STATISTICS, AdaGC, AutoClip, Rule, RuleState, Sigmas, ZClip, first_state
 
 FORMAT = 1
 COUNTS = ("accepted_steps", "skipped_steps", "clipped_steps", "consecutive_skips")
@@ -110,7 +105,9 @@ class State:
 
     def _key(self, option: str, name: str) -> str:
         """A plain `ZClip` keeps its statistics in the nine keys, as 0-dim tensors."""
-        plain = not self._groups and isinstance(self._rules[option], ZClip) and name in STATISTICS
+        plain = (
+            not self._groups and isinstance(self._rules[option], ZClip) and name in ZCLIP_STATISTICS
+        )
         return name if plain else f"{option}.{name}"
 
     def save(self) -> dict[str, Tensor]:
@@ -118,7 +115,9 @@ class State:
         head = torch.tensor([FORMAT, adaptive], dtype=torch.int64, device=CPU)
         keys, values = ("format", "adaptive", *COUNTS), (*head, *self.counts.cpu())
         stored = {key: value.clone() for key, value in zip(keys, values, strict=True)}
-        stored |= {key: torch.zeros((), dtype=torch.float64, device=CPU) for key in STATISTICS}
+        stored |= {
+            key: torch.zeros((), dtype=torch.float64, device=CPU) for key in ZCLIP_STATISTICS
+        }
         for option, state in self._states.items():
             for name, value in state.items():
                 key, copy = self._key(option, name), value.to(CPU, copy=True)
@@ -137,7 +136,7 @@ class State:
         if groups != self._groups:
             stored = self._with_groups_apart(stored, groups)
         counts = [int(_entry(stored, key, whole=True)) for key in COUNTS]
-        for key in STATISTICS:
+        for key in ZCLIP_STATISTICS:
             _entry(stored, key, whole=key == "norm_count")
         loaded = {option: self._loaded(option, stored) for option in self._states}
         self.counts.copy_(torch.tensor(counts, dtype=torch.int64, device=CPU))
@@ -180,7 +179,7 @@ class State:
             value = stored.get(key)
             if key == name:
                 value = torch.tensor([_entry(stored, key)], dtype=torch.float64, device=CPU)
-            elif value is None and isinstance(rule, ZClip) and name not in STATISTICS:
+            elif value is None and isinstance(rule, ZClip) and name not in ZCLIP_STATISTICS:
                 continue  # it was saved without `restart_after`
             if not isinstance(value, Tensor) or value.shape != state[name].shape:
                 raise ValueError(

@@ -17,20 +17,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._base import devices
-from .._diagnose.buffers import STATISTICS
-from .._kernels.memory import is_freed, is_ordinary
-from .._model import search
-from .._model.model import Model
-from .._model.selection import Selection
-from .._torch import modes
-from .._torch.classes import ScriptModule
-from .._torch.dtensor import local_of
-from .._torch.modules import buffers_of
-from .._torch.tensors import foreach_copy_
+from .._core import devices, search
+from .._core.arguments import Selection
+from .._core.internals import (
+    RUNNING_STATISTICS,
+    ScriptModule,
+    buffers_of,
+    fake_mode,
+    foreach_copy_,
+    local_of,
+)
+from .._core.memory import is_freed, is_ordinary
+from .._core.model import Model
 
-_NAMES = (*STATISTICS, "num_batches_tracked")
-_Place = tuple[nn.Module, str]
+_NAMES = (*RUNNING_STATISTICS, "num_batches_tracked")
+_BufferKey = tuple[nn.Module, str]
 
 
 class _Flat(NamedTuple):
@@ -49,8 +50,8 @@ class RunningStatistics:
     """
 
     def __init__(self) -> None:
-        self.earlier: dict[_Place, Tensor] = {}
-        self._places: list[_Place] = []
+        self.earlier: dict[_BufferKey, Tensor] = {}
+        self._places: list[_BufferKey] = []
         self._holders: list[nn.Module] = []  # of parameters that were given without a module
         self._trees: list[int] | None = None  # for which `_places` was made
         self._memory: object = None  # for which `_flats` was made
@@ -62,7 +63,7 @@ class RunningStatistics:
         # A normalisation layer has a weight and a bias of one length. Without those, no search.
         pairs = itertools.pairwise(selection.tensors)
         scales = [weight for weight, bias in pairs if 0 < _length(weight) == _length(bias)]
-        self._holders = _with_statistics(place.module for place in search.places_of(scales))
+        self._holders = _with_statistics(place.module for place in search.registrations_of(scales))
         self._follow(selection)
         self.save()
 
@@ -79,7 +80,7 @@ class RunningStatistics:
         tables = ((buffers_of(module), name) for module, name in self._places)
         return [table[name] if name in table else None for table, name in tables]  # noqa: SIM401
 
-    def _buffers(self) -> dict[_Place, Tensor]:
+    def _buffers(self) -> dict[_BufferKey, Tensor]:
         found = zip(self._places, self._shown(), strict=True)
         return {place: local_of(buffer) for place, buffer in found if _can_be_mended(buffer)}
 
@@ -87,7 +88,7 @@ class RunningStatistics:
         """Take the present values for the earlier ones."""
         self.take(self._buffers())
 
-    def take(self, values: Mapping[_Place, Tensor]) -> None:
+    def take(self, values: Mapping[_BufferKey, Tensor]) -> None:
         self.earlier |= {place: value.detach().clone() for place, value in values.items()}
         self._memory = None
 
@@ -99,7 +100,7 @@ class RunningStatistics:
         if (trees := [tree.serial for tree in model.trees]) != self._trees:
             self._follow(model.selection)
             self._trees, self._memory = trees, None
-        if not self._places or modes.fake_mode():
+        if not self._places or fake_mode():
             return
         memory = [(id(each), each.data_ptr()) for each in self._shown() if each is not None]
         if memory != self._memory:
@@ -110,7 +111,7 @@ class RunningStatistics:
             _mend(self._flats, skipped)
 
     def _pack(self) -> None:
-        by_kind: dict[object, dict[_Place, Tensor]] = defaultdict(dict)
+        by_kind: dict[object, dict[_BufferKey, Tensor]] = defaultdict(dict)
         for place, buffer in self._buffers().items():
             # Through `.data`, a write does not fail a backward that is still to come.
             by_kind[buffer.device, buffer.dtype][place] = buffer.data.view(-1)
@@ -140,7 +141,7 @@ def _mend(flats: list[_Flat], skipped: Tensor) -> None:
         foreach_copy_(flat.buffers, flat.parts)
 
 
-def _or_initial(known: Mapping[_Place, Tensor], place: _Place, buffer: Tensor) -> Tensor:
+def _or_initial(known: Mapping[_BufferKey, Tensor], place: _BufferKey, buffer: Tensor) -> Tensor:
     """A layer that is new, or has only now got its memory, began with a variance of 1."""
     values = known.get(place)
     if values is None or values.is_meta or values.numel() != len(buffer):
@@ -151,7 +152,9 @@ def _or_initial(known: Mapping[_Place, Tensor], place: _Place, buffer: Tensor) -
 def _with_statistics(modules: Iterable[nn.Module]) -> list[nn.Module]:
     def has_some(module: nn.Module) -> bool:
         table = buffers_of(module)
-        return any(name in table and not nn.parameter.is_lazy(table[name]) for name in STATISTICS)
+        return any(
+            name in table and not nn.parameter.is_lazy(table[name]) for name in RUNNING_STATISTICS
+        )
 
     return list(filter(has_some, dict.fromkeys(modules)))
 

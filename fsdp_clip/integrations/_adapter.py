@@ -6,8 +6,11 @@ import contextlib
 import logging
 import math
 import os
+import pkgutil
+import re
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,14 +19,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident, Rule
+from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident
 
-from ._context import StepLoss, context_of
-
-MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor | None] | None
+from .._guard.options import MaxNorm
+from .._reports import FromTrainer
 
 STATE_FILE = "fsdp_clip.pt"
-ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"  # on a GradClipper, between steps
 _logger = logging.getLogger("fsdp_clip")
 
 
@@ -243,3 +244,68 @@ def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
             except RuntimeError:  # FSDP1 gives it another dtype or size, and does so this way too
                 param.grad = torch.empty_like(param)
                 param.grad.data = grad
+
+
+_MOST_PARTS = 1024  # a loop may run backward without ever stepping
+
+
+class StepLoss:
+    """The losses of one step's micro-batches, which add up to this rank's loss."""
+
+    def __init__(self) -> None:
+        self._parts: deque[Tensor] = deque(maxlen=_MOST_PARTS)
+        self._is_closed = False
+
+    def add(self, loss: Tensor) -> None:
+        if self._is_closed:
+            self._parts.clear()
+        self._parts.append(loss.detach())
+        self._is_closed = False
+
+    def close(self) -> list[Tensor]:
+        """Those so far. The next one that is added belongs to a new step."""
+        self._is_closed = True
+        return list(self._parts)
+
+
+def context_of(
+    step: int | None,
+    optimizers: Iterable[Any],
+    losses: list[Tensor],
+    loss_factor: Callable[[], float] | None = None,
+) -> FromTrainer:
+    """`loss_factor` tells by what the sum of `losses` is too large."""
+
+    def read() -> dict[str, Any]:
+        facts = {}
+        if losses:
+            parts = (loss.to_local() if hasattr(loss, "to_local") else loss for loss in losses)
+            total = sum(part.sum().item() for part in parts)
+            facts["loss"] = total / loss_factor() if loss_factor else total
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        if groups and "lr" in groups[0]:
+            facts["lr"] = groups[0]["lr"]
+        return facts
+
+    return FromTrainer(step, read)
+
+
+def require_release(
+    package: str, oldest: tuple[int, int], too_new: tuple[int, int], version_at: str | None = None
+) -> None:
+    """`version_at` is "module:name", for a package that does not have a `__version__`."""
+    wanted = "{}>={}.{},<{}.{}".format(package, *oldest, *too_new)
+    version_at = version_at or f"{package}:__version__"
+    try:
+        version = pkgutil.resolve_name(version_at)
+    except ModuleNotFoundError as error:
+        if not version_at.startswith((f"{error.name}:", f"{error.name}.")):
+            raise
+        raise ModuleNotFoundError(
+            f'This adapter needs {package}: pip install "{wanted}"', name=error.name
+        ) from error
+    if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < too_new:
+        raise ImportError(
+            f"This adapter supports {wanted}, but {version} is installed. Install one of those, "
+            "or upgrade fsdp_clip."
+        )

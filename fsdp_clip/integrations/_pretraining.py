@@ -5,42 +5,22 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import torch.distributed as dist
 
 from fsdp_clip import ClipResult
 
-from ._adapter import HostedClipper, MaxNorm
+from .._guard.options import CommonOptions, MaxNorm
+from ._adapter import HostedClipper
 
 REPORTING_OPTIONS = ("blame", "on_skip", "incident_log")
 _logger = logging.getLogger("fsdp_clip")
 
 
-@dataclass(kw_only=True)
-class Options:
-    """The options of `GradClipper`, as the fields of a trainer's configuration.
-
-    Most are `Any`, because OLMo-core converts a field to its type, and knows no rule or function.
-    """
-
-    __slots__ = ()  # torchtitan's configurations have slots, and so refuse a misspelt field
-
-    norm_type: float = 2.0
-    track: Any = None
-    clip_by: Any = None
-    skip_above: Any = None
-    max_consecutive_skips: int | None = 100
-    on_skip: Any = None
-    incident_log: Any = None
-    blame: bool = False
-    track_weights: bool = False
-    watch_ranks: bool = False
-
-
-def options_in(config: Options) -> dict[str, Any]:
-    return {field.name: getattr(config, field.name) for field in fields(Options)}
+def options_in(config: CommonOptions) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(CommonOptions)}
 
 
 def whole_job(stages: Any) -> Any:
@@ -82,7 +62,7 @@ class UnsyncedClipper(HostedClipper):
 
     def metrics(self, is_logged: bool = True) -> dict[str, float]:
         """Every rank must call this."""
-        self.clipper._check_replayed_steps()
+        self.clipper._guard.check_replayed_steps()
         metrics = super().metrics(is_logged)
         step = int(metrics["clip/last_skip_step"])
         if step > self._told_step and self.is_leader and not self.reports_incidents:

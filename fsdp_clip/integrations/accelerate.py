@@ -1,11 +1,13 @@
-"""Clipping for loops that are written with Hugging Face's Accelerate."""
+"""For a loop with several optimizers: an actor and a critic must share no rule and no count."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +16,23 @@ from torch import Tensor, nn
 import fsdp_clip
 from fsdp_clip import GradClipper
 
+from .._core.internals import before_forward, needed_by
+from .._core.search import instances_of
+from .._core.wrappers.ddp import running_wrapper
 from .._guard import gate
-from ._adapter import MaxNorm, held_by, set_aside
-from ._context import StepLoss
-from ._ddp import AsCalled
-from ._per_set import ClipperPerSet
-from ._releases import require
+from .._guard.options import ASSIGNABLE, MaxNorm
+from ._adapter import (
+    STATE_FILE,
+    HostedClipper,
+    StepLoss,
+    held_by,
+    replaced,
+    require_release,
+    save_atomically,
+    set_aside,
+)
 
-require("accelerate", (1, 10), (2, 0))
+require_release("accelerate", (1, 10), (2, 0))
 
 __all__ = ["attach"]
 
@@ -73,10 +84,10 @@ class _Attachment:
         accelerator.register_load_state_pre_hook(self._load)
 
     def _start(self, max_norm: MaxNorm, options: dict[str, Any]) -> None:
-        self._host = ClipperPerSet(max_norm, options)
+        self._host = _ClipperPerSet(max_norm, options)
         self._models: list[nn.Module] = []
-        self._holders: dict[int, AsCalled] = {}  # by the id of the model
-        self._steps: dict[int, _Step] = {}  # by the id of the optimizer
+        self._holders: dict[int, _AsCalled] = {}  # by the id of the model
+        self._steps: dict[int, _WrappedStep] = {}  # by the id of the optimizer
         self._prepared: object = None
         self._norm_type = 2.0
         self._has_news = False
@@ -103,7 +114,7 @@ class _Attachment:
         is_main = self._accelerator.is_main_process
         self._host.bind(self._models, is_main, norm_type=norm_type, process_group=group)
         self._steps = {
-            id(each): self._steps.get(id(each)) or _Step(each, self._host.loss)
+            id(each): self._steps.get(id(each)) or _WrappedStep(each, self._host.loss)
             for each in optimizers
         }
         self._prepared = prepared
@@ -112,7 +123,7 @@ class _Attachment:
         if not self._accelerator.distributed_type.name.startswith("MULTI_"):  # those get DDP
             return model
         if id(model) not in self._holders:
-            self._holders[id(model)] = AsCalled(model)
+            self._holders[id(model)] = _AsCalled(model)
         return self._holders[id(model)]
 
     def _note_loss_and_backward(self, loss: Tensor, **options: Any) -> Any:
@@ -143,7 +154,7 @@ class _Attachment:
                 self.clipper.max_norm = max_norm
             return self._guard(steps, others) if given else self._guard_nothing(steps, others)
 
-    def _guard_nothing(self, steps: list[_Step], others: list[nn.Parameter]) -> Tensor:
+    def _guard_nothing(self, steps: list[_WrappedStep], others: list[nn.Parameter]) -> Tensor:
         """Under FSDP1, a filter by `.grad` may leave one rank nothing, and the others some."""
         with _without_gradients():
             norm = self._guard(steps, others)
@@ -155,7 +166,7 @@ class _Attachment:
             )
         return norm
 
-    def _guard(self, steps: list[_Step], others: list[nn.Parameter]) -> Tensor:
+    def _guard(self, steps: list[_WrappedStep], others: list[nn.Parameter]) -> Tensor:
         """One decision for the optimizers of `steps`. All parameters but `others` are clipped."""
         held = held_by(step.optimizer for step in steps)
         unrelated = [param for param in others if id(param) not in held]
@@ -193,13 +204,13 @@ class _Attachment:
         with _without_gradients():
             return bool(self._norm_without(others) == 0)
 
-    def _steps_of(self, given: dict[int, Tensor]) -> list[_Step]:
+    def _steps_of(self, given: dict[int, Tensor]) -> list[_WrappedStep]:
         """Those whose optimizers hold any of `given`. With only one, every call is for it."""
         steps = list(self._steps.values())
         holding = [s for s in steps if not given.keys().isdisjoint(held_by([s.optimizer]))]
         return holding if len(steps) > 1 else steps
 
-    def _unscale(self, steps: list[_Step]) -> None:
+    def _unscale(self, steps: list[_WrappedStep]) -> None:
         if self._accelerator.scaler is None:
             return
         for step in steps:
@@ -239,7 +250,7 @@ def _without_gradients() -> Iterator[None]:
         yield
 
 
-class _Step:
+class _WrappedStep:
     """Stands in for the `step` of a prepared optimizer, to tell Accelerate of our skips."""
 
     skipped_norm: Tensor | None = None  # from a skip until the next step or decision
@@ -271,3 +282,103 @@ class _Step:
         result = step(*args, **kwargs)  # after a skip it only updates the scaler
         optimizer._is_overflow = optimizer._is_overflow or gate.is_shut(optimizer.optimizer)
         return result
+
+
+Key = tuple[int, ...]  # the numbers of the optimizers that one call is for
+_FILE = f"more_{STATE_FILE}"
+
+
+class _ClipperPerSet(HostedClipper):
+    """`clipper` is that of the first set of optimizers. What is assigned to it reaches all."""
+
+    def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
+        super().__init__(max_norm, options)
+        self._first: Key | None = None
+        self._others: dict[Key, GradClipper] = {}
+        self._latest: Key | None = None
+
+    def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
+        super().bind(model, is_leader, afresh, **changes)
+        self._model, self._changes = model, changes
+        self._rebuild_others(self._other_states())
+
+    def choose(self, key: Key) -> None:
+        """Say which set the next step is for. Every rank must call this."""
+        if self._first is None:
+            self._first = key
+        if key != self._first and key not in self._others:
+            self._others[key] = self.build(self._model, self._changes)
+        self._latest = key
+
+    def _clipper_of_step(self) -> GradClipper:
+        if self._latest not in self._others:
+            return self.clipper
+        clipper = self._others[self._latest]
+        for name in ASSIGNABLE:
+            setattr(clipper, name, getattr(self.clipper, name))
+        return clipper
+
+    def metrics(self, is_logged: bool = True) -> dict[str, float]:
+        """Those of the last call, but with the skips of all sets."""
+        metrics = super().metrics(is_logged)
+        if self._others:
+            states = self.state_dict(), *self._other_states().values()
+            metrics["clip/skips"] = float(sum(state["skipped_steps"] for state in states))
+        return metrics
+
+    def save(self, folder: str) -> None:
+        save_atomically({"first": self._first, "others": self._other_states()}, Path(folder, _FILE))
+        super().save(folder)
+
+    def load(self, folder: str) -> None:
+        """Every rank must call this. Without our file, all sets but the first start afresh."""
+        super().load(folder)
+        stored: dict[str, Any] = {"first": None, "others": {}}
+        if (path := Path(folder, _FILE)).exists():
+            stored = torch.load(path, weights_only=True)
+        self._first = stored["first"]
+        self._rebuild_others(stored["others"])
+
+    def _other_states(self) -> dict[Key, dict[str, Any]]:
+        return {key: clipper.state_dict() for key, clipper in self._others.items()}
+
+    def _rebuild_others(self, states: Mapping[Key, Mapping[str, Any]]) -> None:
+        self._others = {key: self.build(self._model, self._changes) for key in states}
+        for key, state in states.items():
+            self._others[key].load_state_dict(state)
+
+
+class _AsCalled(nn.Module):
+    """Holds `model` and, from its next forward on, the DDP wrapper through which it is called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        with needed_by("the adapter under DDP", "call fsdp_clip.clip_grad_norm_ on the model"):
+            running_wrapper()  # or the name would first be missed inside a forward
+        self._original_module = model  # the names of parameters leave this attribute out
+        self._local_sgd: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._hook = before_forward(model, self._look)
+
+    def _look(self) -> None:
+        wrapper = running_wrapper()
+        if wrapper is not None and wrapper.module is self._original_module:
+            self._original_module = wrapper
+            self.stop_looking()
+
+    def accepting_local_sgd(self) -> contextlib.AbstractContextManager[None]:
+        """Accelerate's `LocalSGD` trains under `no_sync`, whose gradients are otherwise refused."""
+        from accelerate.local_sgd import LocalSGD
+
+        wrapper = self._original_module
+        if getattr(wrapper, "require_backward_grad_sync", True):
+            return contextlib.nullcontext()
+        if not self._local_sgd:  # nothing leads from the model to it
+            found = instances_of(LocalSGD)
+            self._local_sgd.update(each for each in found if vars(each).get("model") is wrapper)
+        if not self._local_sgd:
+            return contextlib.nullcontext()
+        return replaced(wrapper, "require_forward_param_sync", True)
+
+    def stop_looking(self) -> None:
+        if self._hook:
+            self._hook.remove()

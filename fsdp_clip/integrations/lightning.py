@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from fsdp_clip import GradClipper
 
 from .._guard import gate
-from ._adapter import HostedClipper, MaxNorm, held_by, replaced, set_aside
-from ._releases import require
+from .._guard.options import MaxNorm
+from ._adapter import HostedClipper, held_by, replaced, require_release, set_aside
 
 __all__ = ["GradClipCallback"]
 
@@ -27,12 +27,12 @@ def _callback_classes() -> tuple[type, ...]:
     """Each package's `Trainer` takes only its own `Callback`, so ours derives from both."""
     packages, missing = [], None
     try:
-        require("lightning", *_SUPPORTED)
+        require_release("lightning", *_SUPPORTED)
         packages.append("lightning.pytorch")
     except ModuleNotFoundError as error:
         missing = error
     try:
-        require("pytorch_lightning", *_SUPPORTED)
+        require_release("pytorch_lightning", *_SUPPORTED)
         packages.append("pytorch_lightning")
     except ImportError as error:
         if missing:

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fsdp_clip import ClipResult, GradClipper
 
-from ._adapter import ASSIGNABLE, replaced
-from ._pretraining import Options, UnsyncedClipper, options_in
-from ._releases import require
+from .._guard.options import ASSIGNABLE, CommonOptions
+from ._adapter import replaced, require_release
+from ._pretraining import UnsyncedClipper, options_in
 
-require("ai2-olmo-core", (3, 0), (4, 0), version_at="olmo_core.version:VERSION")
+require_release("ai2-olmo-core", (3, 0), (4, 0), version_at="olmo_core.version:VERSION")
 
 from olmo_core.distributed.utils import get_local_tensor  # noqa: E402
 from olmo_core.optim import SkipStepOptimizer  # noqa: E402
@@ -34,7 +34,7 @@ _MODULES = train_module.TransformerTrainModule, _Pipeline, train_module.BasicTra
 
 
 @dataclass
-class GradClipCallback(Options, Callback):
+class GradClipCallback(CommonOptions, Callback):
     """Clips, skips bad steps, logs and checkpoints, through a `GradClipper`.
 
     It takes the place of the train module's own clip, whose `max_grad_norm` is the default for

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from fsdp_clip import ClipResult, GradClipper, Rule
 
-from .._torch.optimizer_wrappers import is_of_torchft
-from ._adapter import MaxNorm
-from ._pretraining import REPORTING_OPTIONS, Options, UnsyncedClipper, options_in, whole_job
-from ._releases import require
+from .._guard.optimizers import is_of_torchft
+from .._guard.options import CommonOptions, MaxNorm
+from ._adapter import require_release
+from ._pretraining import REPORTING_OPTIONS, UnsyncedClipper, options_in, whole_job
 from ._stored_count import StoredCount
 
-require("torchtitan", (0, 4), (0, 6))
+require_release("torchtitan", (0, 4), (0, 6))
 
 from torchtitan.components.optim import optim  # noqa: E402
 
@@ -39,7 +39,7 @@ class GuardedOptim(optim.Optim):
     """
 
     @dataclass(kw_only=True, slots=True)
-    class Config(Options, optim.Optim.Config):
+    class Config(CommonOptions, optim.Optim.Config):
         """The fields of `Optim.Config`, and the options of `GradClipper`."""
 
         max_norm: MaxNorm = 1.0

@@ -11,10 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fsdp_clip import GradClipper
 
-from ._adapter import HostedClipper, MaxNorm, held_by
-from ._releases import require
+from .._guard.options import MaxNorm
+from ._adapter import HostedClipper, held_by, require_release
 
-require("transformers", (4, 57), (6, 0))
+require_release("transformers", (4, 57), (6, 0))
 
 from transformers import Trainer, TrainerCallback  # noqa: E402
 

@@ -36,7 +36,7 @@ def three_four():
 
 
 def test_only_the_contract_is_public():
-    public = {name for name in vars(fsdp_clip) if not name.startswith("_")} - {"integrations"}
+    public = {name for name in dir(fsdp_clip) if not name.startswith("_")} - {"integrations"}
     assert public == set(fsdp_clip.__all__)
     assert_expected_inline(
         " ".join(sorted(public)),

@@ -92,13 +92,13 @@ embed.weight: tied, but its gradient differs between ranks [1, 3]. All-reduce it
 
 def _wrong_weights(device):
     job = build("fsdp2", device).backward()
-    choose = fsdp_clip._engine.plan.route_for
+    choose = fsdp_clip._core.plan.route_for
 
     def halved(*args):
         route = choose(*args)
         return route._replace(shares=dict.fromkeys(route.shares, (0, 0.25)))
 
-    fsdp_clip._engine.plan.route_for = halved
+    fsdp_clip._core.plan.route_for = halved
     report = validate(job.model)
     assert (report.norm, report.reference_norm) == near((job.true_norm() / 2, job.true_norm()))
     return report

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 from fsdp_clip import GradClipper, clip_grad_norm_
-from fsdp_clip._base import devices
+from fsdp_clip._core import devices
 
 from ..support.harness import run_ranks
 from ..support.layouts import build

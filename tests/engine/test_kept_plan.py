@@ -230,9 +230,9 @@ def test_random_changes_between_calls(seed):
 
 @pytest.fixture
 def plans_made(monkeypatch):
-    made, original = [], fsdp_clip._engine.plan.Plan.__init__
+    made, original = [], fsdp_clip._core.plan.Plan.__init__
     monkeypatch.setattr(
-        fsdp_clip._engine.plan.Plan, "__init__", lambda *args: made.append(1) or original(*args)
+        fsdp_clip._core.plan.Plan, "__init__", lambda *args: made.append(1) or original(*args)
     )
     return made
 

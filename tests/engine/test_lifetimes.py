@@ -187,7 +187,7 @@ def test_the_kept_plans_are_bounded(form):
         gc.collect()  # which empties the interpreter's lists of free objects
         traces = tracemalloc.take_snapshot().statistics("filename")
         sizes = {each.traceback[0].filename: each.size for each in traces}
-        return sum(n for name, n in sizes.items() if "fsdp_clip" in name and "_kernels" not in name)
+        return sum(n for name, n in sizes.items() if "fsdp_clip" in name and "kernels" not in name)
 
     kept, old = nn.ParameterDict(), []
     tracemalloc.start()
@@ -276,7 +276,7 @@ def test_only_the_documented_searches_touch_the_collector_and_nothing_reads_raw_
                 uses.add((path.name, f"gc.{node.attr}"))
         assert not re.search(r"\bctypes\b|from gc import", path.read_text())
     assert uses == {
-        ("heap.py", "gc.get_objects"),  # for the modules of a list, and for the audit
-        ("heap.py", "gc.get_freeze_count"),
+        ("search.py", "gc.get_objects"),  # for the modules of a list, and for the audit
+        ("search.py", "gc.get_freeze_count"),
         ("search.py", "gc.unfreeze"),
     }

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 from fsdp_clip import GradClipper
 from fsdp_clip.integrations._adapter import HostedClipper
-from fsdp_clip.integrations._pretraining import Options, UnsyncedClipper
+from fsdp_clip.integrations._pretraining import CommonOptions, UnsyncedClipper
 
 from ..support.oracle import error_of, with_grad
 
@@ -50,7 +50,7 @@ def test_the_trainers_configurations_have_every_option_of_the_clipper():
     options = dict(inspect.signature(GradClipper).parameters)
     for name in ("parameters", "max_norm", "pp_mesh", "process_group"):  # the adapters' own part
         del options[name]
-    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    defaults = {field.name: field.default for field in dataclasses.fields(CommonOptions)}
     assert defaults == {name: each.default for name, each in options.items()}
 
 
@@ -64,7 +64,7 @@ def test_an_adapters_log_stays_where_it_was_named(tmp_path, monkeypatch):
 
 
 def test_a_configuration_makes_no_folder_until_its_trainer_is_built(tmp_path):
-    options = {field.name: field.default for field in dataclasses.fields(Options)}
+    options = {field.name: field.default for field in dataclasses.fields(CommonOptions)}
     host = UnsyncedClipper(1.0, options | {"incident_log": tmp_path / "folder/log"})
     assert not (tmp_path / "folder").exists()
     host.bind_to_world([], None)

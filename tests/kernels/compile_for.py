@@ -9,8 +9,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fsdp_clip._kernels import triton_programs as programs
-from fsdp_clip._kernels.triton import FOLD_TILE, OPTIONS, TILE
+from fsdp_clip._core import triton_programs as programs
+from fsdp_clip._core.triton import FOLD_TILE, OPTIONS, TILE
 
 TYPES = {"table": "*i64", "parts": "*fp64", "out": "*fp64", "scales": "*fp64"}
 # The table and the scales are read 64 bits at a time, so they count as neither wide nor narrow.

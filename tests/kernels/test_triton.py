@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fsdp_clip
 from fsdp_clip import AdaGC, GradClipper, clip_grad_norm_
-from fsdp_clip._kernels.batch import Form
+from fsdp_clip._core.memory import Form
 
 from ..support.harness import GPUS, run_command, run_ranks
 from ..support.layouts import build, world_size
@@ -33,7 +33,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 def _with_triton(device, function, *args):
     use_kernels("triton", device)
     result = function(device, *args)
-    assert not fsdp_clip._kernels.triton._has_failed
+    assert not fsdp_clip._core.triton._has_failed
     return result
 
 
@@ -251,7 +251,7 @@ def _broken(device, how):
     if is_broken and how == "missing":
         sys.modules["triton"] = None
     elif is_broken:
-        from fsdp_clip._kernels import triton_programs
+        from fsdp_clip._core import triton_programs
 
         setattr(triton_programs, how, None)
     with warnings.catch_warnings(record=True) as caught:
@@ -307,14 +307,14 @@ def test_simulated_machines_get_them_only_where_they_run(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     if not installed:
         monkeypatch.setitem(sys.modules, "triton", None)
-    uncached = fsdp_clip._kernels.triton.is_default_on.__wrapped__
+    uncached = fsdp_clip._core.triton.is_default_on.__wrapped__
     assert uncached(torch.device(device)) is expected
 
 
 def _fake_gradient(_):
     with FakeTensorMode():
         grad = torch.ones(4)
-    return fsdp_clip._kernels.triton.takes(grad, Form.DENSE)
+    return fsdp_clip._core.triton.takes(grad, Form.DENSE)
 
 
 def test_a_fake_tensor_outside_its_mode_has_no_address_to_launch_on():

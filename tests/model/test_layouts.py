@@ -180,7 +180,7 @@ def _flattened_later(device):
     job = build("pipeline-fsdp2-tp", device).backward()
     fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)
     mesh = job.model.layers[0].up.weight.device_mesh
-    root = fsdp_clip._torch.groups.related_meshes(mesh)[0]
+    root = fsdp_clip._core.internals.related_meshes(mesh)[0]
     root["dp", "tp"]._flatten("stage")
     with Watch() as watch:
         norm = fsdp_clip.clip_grad_norm_(job.model, math.inf, **job.options)

@@ -1,5 +1,6 @@
 """Random combinations of wrappers give the twin's norm or a refusal, and never hang."""
 
+import inspect
 import math
 import random
 import warnings
@@ -219,7 +220,7 @@ def _blind_reader(device):
     replicate(job.model, device_mesh=mesh["dp"])
     job.backward()
     error_of(ValueError, validate, job.model)
-    fsdp_clip._diagnose.validate.check_hidden_weights = lambda model: None
+    inspect.getmodule(validate).check_hidden_weights = lambda model: None
     return validate(job.model).problems
 
 

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fsdp_clip
-from fsdp_clip._patch.audit.verdict import judge
+from fsdp_clip._audit.verdict import judge
 
 from ..support.harness import run_ranks
 from ..support.layouts import build, mesh_of
@@ -51,7 +51,7 @@ def _random_calls(job, seed):
 
 
 def _any_lists(device, name):
-    fsdp_clip._patch.roll_call.PATIENCE = 0.2
+    fsdp_clip._audit.rendezvous.PATIENCE = 0.2
     job = build(name, device).backward().backward()  # after which DDP adds up in a fixed order
     for seed in range(6):
         expected = _random_calls(job, seed)
@@ -85,7 +85,7 @@ def test_a_rank_that_has_run_out_of_data_under_join():
 
 
 def _late(_):
-    fsdp_clip._patch.roll_call.PATIENCE = 6.0
+    fsdp_clip._audit.rendezvous.PATIENCE = 6.0
     with audited() as output:
         for step in range(3):
             dist.barrier()
@@ -286,7 +286,7 @@ def _one_of_4096(_):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     model(torch.ones(8)).sum().backward()
     records = []
-    fsdp_clip._patch.audit.audit.judge = lambda *args: records.extend(args[0]) or judge(*args)
+    fsdp_clip._audit.audit.judge = lambda *args: records.extend(args[0]) or judge(*args)
     with audited():
         utils.clip_grad_norm_(model.parameters(), 1e9)
     everyone = [dataclasses.replace(records[0], rank=rank) for rank in range(4096)]

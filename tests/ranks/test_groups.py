@@ -103,4 +103,4 @@ def test_ascend_reduces_in_float32():
     class Npu:
         type = "npu"
 
-    assert fsdp_clip._base.devices.widest(Npu()) == torch.float32
+    assert fsdp_clip._core.devices.widest(Npu()) == torch.float32

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fsdp_clip import GradClipper, ZClip
-from fsdp_clip._base import devices
+from fsdp_clip._core import devices
 
 from ..support.layouts import build, mesh_of, shard, start
 from ..support.models import Net, batch

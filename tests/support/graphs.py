@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsdp_clip._base import devices
+from fsdp_clip._core import devices
 
 
 class _Tape(TorchDispatchMode):

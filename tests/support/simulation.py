@@ -57,7 +57,7 @@ def sharded(shard, mesh, placements):
 
 def pose_as_accelerator():
     """Send real CPU tensors the accelerator's way: foreach kernels, and no look at a value."""
-    fsdp_clip._base.devices.is_host = lambda device: False
+    fsdp_clip._core.devices.is_host = lambda device: False
     with Watch() as watch:
         fsdp_clip.clip_grad_norm_(with_grad(torch.ones(1)), 9.0)
     assert "_foreach_mul_" in watch.computing, "the CPU's kernel would have skipped it"

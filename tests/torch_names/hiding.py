@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-_FOLDER = Path(__file__).parents[2] / "fsdp_clip" / "_torch"
+PACKAGE = Path(__file__).parents[2] / "fsdp_clip"
 _NOTHING = object()
 
 
@@ -16,7 +16,7 @@ def names_in(*files):
     """Every attribute that these files of the package read, with a dot or through a string."""
     names = set()
     for file in files:
-        for node in ast.walk(ast.parse((_FOLDER / file).read_text())):
+        for node in ast.walk(ast.parse((PACKAGE / file).read_text())):
             if isinstance(node, ast.Attribute):
                 names.add(node.attr)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -26,7 +26,7 @@ def names_in(*files):
 
 def optional_names():
     """Those that are looked up when the package is imported, as in "module:name"."""
-    sources = "".join(path.read_text() for path in _FOLDER.glob("*.py"))
+    sources = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
     return sorted(re.findall(r'[^f]"(torch[\w.]*:[\w.]+)"', sources))
 
 

@@ -43,6 +43,7 @@ PUBLIC |= {*dir(nn.Module()), *(name for name in dir(torch.Tensor) if name[0] !=
 # Without one of these, nothing tells where a flat parameter's weights and padding lie.
 FLAT_LAYOUT = {"params", "_params", "_param_infos", "_param_extensions", "_shard_param_infos"}
 FLAT_LAYOUT |= {"module", "param_name", "offset_in_shard", "numel_in_shard"}
+WRAPPERS = "fully_shard", "fsdp1", "ddp"
 LOST_UNITS = [(None, "_module_state_mapping"), (FSDPModule, "_get_fsdp_state")]
 
 
@@ -99,8 +100,7 @@ def _build(layout, device):
 
 
 def _names(job, fields):
-    read = names_in("fully_shard.py", "dtensor.py", "groups.py", "ddp.py", "fsdp1.py")
-    read |= {"require_forward_param_sync", "require_backward_grad_sync"}
+    read = names_in("_core/internals.py", *(f"_core/wrappers/{kind}.py" for kind in WRAPPERS))
     for owner, names in fields(job.model):
         is_spec = owner.__name__ == "DTensorSpec"
         for name in sorted(read.intersection(names) - (set() if is_spec else PUBLIC)):

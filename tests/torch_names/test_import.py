@@ -23,7 +23,7 @@ def _imported_without(device, paths):
         for name in [name for name in sys.modules if name.partition(".")[0] == "fsdp_clip"]:
             del sys.modules[name]
         fresh = importlib.import_module("fsdp_clip")
-        assert all(fresh._torch.absent.name_or(None, path) is None for path in paths)
+        assert all(fresh._core.internals.resolve_or(None, path) is None for path in paths)
 
         for layout in ("fsdp2", "fsdp1-full_shard", "ddp"):
             job = build(layout, device).backward()

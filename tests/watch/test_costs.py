@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fsdp_clip import GradClipper
-from fsdp_clip._base import devices
+from fsdp_clip._core import devices
 
 from ..support.accelerator import expect_syncs
 from ..support.harness import run_ranks

@@ -6,8 +6,7 @@ import random
 import pytest
 import torch
 
-from fsdp_clip._diagnose.peers import RankNorms
-from fsdp_clip._diagnose.tally import Tally
+from fsdp_clip._diagnostics.watch import OutlierCounts, RankNorms
 
 from ..support.oracle import near
 from .formula import named_in, ratios_of
@@ -21,7 +20,7 @@ def numbered(peer_sets, world, device):
 
 
 def named_by_us(stream, peer_sets):
-    tally, named, peers = Tally(), {}, numbered(peer_sets, stream.size(1), stream.device)
+    tally, named, peers = OutlierCounts(), {}, numbered(peer_sets, stream.size(1), stream.device)
     for step, norms in enumerate(stream, 1):
         tally.add(RankNorms(norms, peers), torch.tensor(True, device=stream.device))
         if step % 20 == 0 and (off := tally.close_block(peers)):

@@ -1,1 +1,0 @@
-"""The public functions: clipping, and the marks."""

@@ -1,1 +1,0 @@
-"""What every part needs: devices, warnings and the checks of arguments."""

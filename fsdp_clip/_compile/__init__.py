@@ -1,1 +1,0 @@
-"""The functions inside `torch.compile`: tracing a call, and the operators that stand for it."""

@@ -1,0 +1,386 @@
+"""What a kernel is, and what it is given."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from . import devices
+from .devices import CPU
+from .internals import PLAIN_TYPES, foreach_mul_, foreach_norm
+from .layout import REPLICA, Layout
+from .memory import BLOCK, Form, blocks, is_dense, is_ordinary
+
+
+class Kernel(NamedTuple):
+    """One way to do the arithmetic on a batch. The same input must give the same bits.
+
+    Attributes:
+        powers: `powers(batch, order, out)` overwrites each `out[slot]` with the sum of
+            |x| ** order over the tensors of that slot, or with the largest |x| for order inf. A
+            0-dim `out` stands for the only slot.
+        scale_: `scale_(batch, scales)` multiplies each tensor by `scales[slot]`, or all by a 0-dim
+            `scales`. The tensors must not overlap.
+    """
+
+    powers: Callable[[Batch, float, Tensor], None]
+    scale_: Callable[[Batch, Tensor], None]
+
+
+class Batch(NamedTuple):
+    """Tensors of one device, dtype and form. None of them is empty."""
+
+    device: torch.device
+    dtype: torch.dtype
+    form: Form
+    foreach: bool  # whether foreach operators may be used
+    kernel: Kernel
+    tensors: list[Tensor]
+    slots: list[int]  # for each tensor, which power it adds to and which scale it takes
+    layout: Layout = REPLICA  # of no concern to a kernel
+
+    @property
+    def kind(self) -> tuple[torch.device, torch.dtype, Form, bool]:
+        """Batches of one kind can go to a kernel together."""
+        return self.device, self.dtype, self.form, self.foreach
+
+    def by_slot(self) -> dict[int, list[Tensor]]:
+        found: dict[int, list[Tensor]] = {}
+        for tensor, slot in zip(self.tensors, self.slots, strict=True):
+            found.setdefault(slot, []).append(tensor)
+        return found
+
+
+_FUSED_ORDERS = (1.0, 2.0, math.inf)
+# A fused norm's scratch is the number of tensors times the chunks of the largest. So long
+# tensors get a call of their own, and huge ones are cut.
+_LONG, _HUGE = 2**20, 2**26
+# Before torch 2.9, the fused multiply overflows its offsets at 2^31 elements.
+_LONGEST = 2**30
+_WIDENED = {torch.complex32: torch.complex64}
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return _WIDENED.get(dtype, dtype if dtype.itemsize >= 4 else torch.float32)
+
+
+def quick_norm(tensor: Tensor) -> Tensor:
+    """torch's own 2-norm, in at least float32. It is for diagnostics, and may be 1% off."""
+    return vector_norm(tensor, dtype=at_least_float32(tensor.dtype))
+
+
+def _foreach_powers(batch: Batch, order: float, out: Tensor) -> None:
+    # For other orders float32 would overflow or underflow, and torch copies a tensor to widen it.
+    fused = order in _FUSED_ORDERS
+    dtype = at_least_float32(batch.dtype) if fused else out.dtype
+    size = _HUGE if fused and batch.form is Form.DENSE else BLOCK
+    short: tuple[list[Tensor], list[int]] = batch.tensors, batch.slots
+    long: tuple[list[Tensor], list[int]] = [], []
+    if max(map(Tensor.numel, batch.tensors)) > min(size, _LONG):
+        short = [], []
+        for tensor, slot in zip(batch.tensors, batch.slots, strict=True):
+            tensors, slots = long if tensor.numel() > _LONG else short
+            tensors.extend(blocks(tensor, size))
+            slots.extend([slot] * (len(tensors) - len(slots)))
+    found = [
+        n for each, _ in (short, long) if each for n in _norms_of(each, order, dtype, batch.foreach)
+    ]
+    _powers_from(found, short[1] + long[1], order, out)
+
+
+def _norms_of(
+    tensors: list[Tensor], order: float, dtype: torch.dtype, foreach: bool
+) -> list[Tensor]:
+    if foreach:
+        return list(foreach_norm(tensors, ord=order, dtype=dtype))
+    return [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def _powers_from(found: list[Tensor], slots: Sequence[int], order: float, out: Tensor) -> None:
+    """Turn the 0-dim norms of single tensors into the powers of their slots."""
+    exponent = 1 if order == math.inf else order
+    if out.ndim:
+        sum_by_target(
+            torch.stack(found).to(out.dtype).pow_(exponent), slots, order == math.inf, out
+        )
+    elif len(found) == 1 and found[0].dtype is out.dtype:
+        torch.pow(found[0], exponent, out=out)
+    else:
+        torch.pow(vector_norm(torch.stack(found), order, dtype=out.dtype), exponent, out=out)
+
+
+def _foreach_scale_(batch: Batch, scales: Tensor) -> None:
+    # The fused kernel wants the list's dtype. The CPU's takes float32 without rounding it.
+    dtype = at_least_float32(batch.dtype) if batch.device == CPU else batch.dtype
+    if scales.dtype is not dtype:
+        scales = scales.to(dtype)
+    fused = batch.foreach and batch.form is not Form.GAPPED
+    if scales.ndim == 0:
+        _multiply_(batch.tensors, scales, fused)
+    else:
+        for slot, tensors in batch.by_slot().items():
+            _multiply_(tensors, scales[slot], fused)
+
+
+def _multiply_(tensors: list[Tensor], factor: Tensor, fused: bool) -> None:
+    if not fused:
+        for tensor in tensors:
+            tensor.mul_(factor)
+    elif factor.is_cpu or max(map(Tensor.numel, tensors)) <= _LONGEST:
+        foreach_mul_(tensors, factor)
+    else:
+        foreach_mul_(cut_longest(tensors), factor)
+
+
+def cut_longest(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [block for tensor in tensors for block in blocks(tensor, _LONGEST)]
+
+
+# Squares are added in float32 along short rows, and the rows in float64. 256 additions to a lane
+# keep the norm within 7.6e-6. The 16-bit kernel costs more for each row, so it goes that far.
+_ROW = 512
+_ROW_16_BIT = 256 * (8 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 4)
+_SPAN = 2**25  # elements to an operator when it reads in place, which bounds the rows' results
+# Up to these sizes one foreach call in float64 is faster than a few operators for each tensor.
+_SHORT_SQUARES, _SHORT = 2**15, 2**11
+_PACK = 2**16  # elements of tiny tensors to copy together
+
+
+def _cpu_powers(batch: Batch, order: float, out: Tensor) -> None:
+    tensors, slots, sizes = batch.tensors, batch.slots, list(map(Tensor.numel, batch.tensors))
+    found: list[Tensor] = []
+    if max(sizes) > (limit := _SHORT_SQUARES if order == 2 else _SHORT):
+        short, long = [size <= limit for size in sizes], [size > limit for size in sizes]
+        found = _long_norms(list(compress(tensors, long)), order)
+        slots = [*compress(slots, long), *compress(slots, short)]
+        tensors, sizes = list(compress(tensors, short)), list(compress(sizes, short))
+    if out.ndim == 0 and batch.foreach and batch.form is Form.DENSE:
+        for pack in _packs(tensors, sizes):
+            found += foreach_norm(pack, ord=order, dtype=torch.float64)
+    elif tensors:
+        found += _norms_of(tensors, order, torch.float64, batch.foreach)
+    _powers_from(found, slots, order, out)
+
+
+def _cpu_scale_(batch: Batch, scales: Tensor) -> None:
+    """Reading a scale is free here, so a scale of 1 saves the write."""
+    if scales.ndim == 0:
+        if scales.item() == 1:
+            return
+        if scales.dtype is batch.dtype and batch.foreach and batch.form is Form.DENSE:
+            foreach_mul_(batch.tensors, scales)
+        else:
+            _foreach_scale_(batch, scales)
+        return
+    factors = list(map(scales.tolist().__getitem__, batch.slots))
+    changed = [factor != 1 for factor in factors]
+    tensors = list(compress(batch.tensors, changed))
+    # torch rounds a Python number to the tensor's dtype, which would bias 16-bit gradients.
+    if tensors and batch.foreach and batch.form is Form.DENSE and batch.dtype.itemsize >= 4:
+        foreach_mul_(tensors, list(compress(factors, changed)))
+    else:
+        slots = list(compress(batch.slots, changed))
+        _foreach_scale_(batch._replace(tensors=tensors, slots=slots), scales)
+
+
+def _packs(tensors: list[Tensor], sizes: list[int]) -> Iterator[list[Tensor]]:
+    """Copy tiny tensors together, a pack at a time. That beats taking the norm of each."""
+    if max(sizes, default=0) > _SHORT:
+        yield [tensor for tensor in tensors if tensor.numel() > _SHORT]
+        tensors = [tensor for tensor in tensors if tensor.numel() <= _SHORT]
+        sizes = [size for size in sizes if size <= _SHORT]
+    if tensors:
+        count = len(tensors) if sum(sizes) <= _PACK else _PACK // max(sizes)
+        for start in range(0, len(tensors), count):
+            yield [_flattened(tensors[start : start + count])]
+
+
+def _long_norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    """The norm of each, as a 0-dim float64 tensor."""
+    if order == math.inf:
+        return list(map(_largest, tensors))
+    if order not in (1.0, 2.0) or tensors[0].dtype == torch.float64:
+        return [_norm_in_float64(tensor, order) for tensor in tensors]
+    found = list(map(_two_norm if order == 2 else _one_norm, tensors))
+    return [
+        norm if math.isfinite(value) else _norm_in_float64(tensor, order)  # float32 may overflow
+        for tensor, norm, value in zip(tensors, found, torch.stack(found).tolist(), strict=True)
+    ]
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    """aminmax reads ten times as fast as the inf norm."""
+    ends = [end for block in _flat_blocks(tensor) for end in block.aminmax()]
+    return torch.stack(ends).abs_().amax().double()
+
+
+def _norm_in_float64(tensor: Tensor, order: float) -> Tensor:
+    parts = [copy.abs_().pow_(order).sum() for copy in _copied_blocks(tensor, torch.float64)]
+    return torch.stack(parts).sum().pow_(1 / order)
+
+
+def _one_norm(tensor: Tensor) -> Tensor:
+    """Unlike torch's 1-norm, `sum` adds pairwise."""
+    parts = [copy.abs_().sum() for copy in _copied_blocks(tensor, torch.float32)]
+    return torch.stack(parts).sum(dtype=torch.float64)
+
+
+def _two_norm(tensor: Tensor) -> Tensor:
+    parts = [part for block in _flat_blocks(tensor) for part in _row_wise(block)]
+    return parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))
+
+
+def _row_wise(flat: Tensor) -> Iterator[Tensor]:
+    """The 2-norm of the whole rows of `flat`, and of what is left over."""
+    length, is_float32 = flat.numel(), flat.dtype == torch.float32
+    # Each operator is slow after a long read, so a row that leaves nothing over is worth finding.
+    row = _row_for(length) if is_float32 else _ROW_16_BIT
+    if rest := length % row:
+        yield vector_norm(flat[-rest:], dtype=torch.float64)
+        flat = flat[:-rest]
+    rows = flat.view(-1, row)
+    if is_float32:
+        yield vector_norm(vector_norm(rows, dim=1), dtype=torch.float64)
+    elif length >= row:  # the norm of 16-bit rows would come back rounded to 16 bits
+        mean, variance = _row_moments(rows)
+        yield variance.addcmul_(mean, mean).sum(dtype=torch.float64).mul_(row).sqrt_()
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_for(length: int) -> int:
+    return next((row for row in range(_ROW, _ROW // 2, -8) if length % row == 0), _ROW)
+
+
+def _flat_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    if is_dense(tensor):
+        return (block.view(-1) for block in blocks(tensor, _SPAN))
+    return _copied_blocks(tensor, tensor.dtype)
+
+
+def _copied_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Each block in turn, flat, in memory that the next one overwrites."""
+    scratch = _scratch(threading.get_ident()).view(dtype)
+    for block in blocks(tensor, BLOCK):
+        copy = scratch[: block.numel()]
+        copy.view(block.shape).copy_(block)
+        yield copy
+
+
+@functools.lru_cache(maxsize=4)
+def _scratch(thread: int) -> Tensor:
+    """Kept, because fresh memory of this size can cost ten times the math in page faults."""
+    with torch.inference_mode(False):
+        return torch.empty(BLOCK, dtype=torch.float64, device="cpu")
+
+
+def _flattened(tensors: list[Tensor]) -> Tensor:
+    """All their elements in one 1-D tensor, in any order. Flattening each would cost more."""
+    if tensors[0].dim() == 1 and set(map(Tensor.dim, tensors)) == {1}:
+        return torch.cat(tensors)
+    by_shape: dict[torch.Size, list[Tensor]] = {}
+    for tensor in tensors:
+        by_shape.setdefault(tensor.shape, []).append(tensor)
+    stacked = [torch.stack(alike) if len(alike) > 1 else alike[0] for alike in by_shape.values()]
+    return torch.cat(list(map(Tensor.flatten, stacked)))
+
+
+def _row_moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's mean and population variance, in float32.
+
+    Batch norm's statistics are the one CPU reduction that widens 16-bit values without a copy.
+    """
+    unused = rows.new_zeros(len(rows), dtype=torch.float32)
+    return torch.batch_norm_update_stats(rows[None], unused, unused.clone(), 0.0)
+
+
+def _general_powers(batch: Batch, order: float, out: Tensor) -> None:
+    found = [_general_norm(tensor, order, out.dtype) for tensor in batch.tensors]
+    _powers_from(found, batch.slots, order, out)
+
+
+def _general_scale_(batch: Batch, scales: Tensor) -> None:
+    if scales.ndim == 0 and devices.is_host(scales.device) and scales.item() == 1:
+        return
+    fusable = all(is_ordinary(tensor) and is_dense(tensor) for tensor in batch.tensors)
+    _foreach_scale_(batch._replace(foreach=batch.foreach and fusable), scales)
+
+
+def plain_norm(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    """The norm by the tensor's own operators, as a plain tensor."""
+    norm = vector_norm(tensor, order, dtype=wide.to_complex() if tensor.is_complex() else wide)
+    if type(norm) in PLAIN_TYPES:
+        return norm
+    plain = torch.empty((), dtype=wide, device=tensor.device)
+    if devices.is_host(tensor.device):
+        return plain.fill_(norm.item())
+    plain.copy_(norm)
+    return plain
+
+
+def _general_norm(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    if tensor.is_sparse:  # repeated indices add up, and must not round as they do
+        tensor = tensor.to(wide.to_complex() if tensor.is_complex() else wide).coalesce()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.values()
+    if not tensor.numel():
+        return torch.zeros((), dtype=wide, device=tensor.device)
+    if not is_ordinary(tensor):
+        return plain_norm(tensor, order, wide)
+    parts = torch.stack([plain_norm(block, order, wide) for block in blocks(tensor, BLOCK)])
+    return parts.amax() if order == math.inf else vector_norm(parts, order)
+
+
+def sum_by_target(values: Tensor, targets: Sequence[int], maximum: bool, out: Tensor) -> None:
+    """Overwrite `out[t]` with the sum, or the maximum, of the non-negative values with target t."""
+    device, targets = values.device, tuple(targets)
+    if devices.is_host(device):
+        index = devices.kept(targets, device, lambda: torch.tensor(targets, device=device))
+        out.zero_()
+        if maximum:
+            out.scatter_reduce_(0, index, values, "amax")
+        else:
+            out.index_add_(0, index, values)
+        return
+
+    def upload() -> list[Tensor]:
+        return [devices.upload(table, device) for table in _index_tables(targets, len(out))]
+
+    first, second = devices.kept((targets, len(out)), device, upload)
+    reduce = torch.amax if maximum else torch.sum
+    padded = torch.nn.functional.pad(values, (0, 1))
+    reduce(reduce(padded.take(first), 1).take(second), 1, out=out)
+
+
+def _index_tables(targets: Sequence[int], count: int) -> list[list[list[int]]]:
+    """Indices that gather the values into short rows, and then each target's rows into one.
+
+    Two rounds keep the tables small when one target has far more values than the others. Rows
+    are filled up with the index of a zero.
+    """
+    members: list[list[int]] = [[] for _ in range(count)]
+    for index, target in enumerate(targets):
+        members[target].append(index)
+    width = math.isqrt(max(map(len, members))) + 1
+    first: list[list[int]] = [[]]
+    second = []
+    for own in members:
+        rows = [own[start : start + width] for start in range(0, len(own), width)]
+        second.append(list(range(len(first), len(first) + len(rows))))
+        first += rows
+    return [
+        [row + [zero] * (width - len(row)) for row in table]
+        for table, zero in ((first, len(targets)), (second, 0))
+    ]
+
+
+FOREACH_KERNEL = Kernel(_foreach_powers, _foreach_scale_)
+CPU_KERNEL = Kernel(_cpu_powers, _cpu_scale_)
+GENERAL_KERNEL = Kernel(_general_powers, _general_scale_)

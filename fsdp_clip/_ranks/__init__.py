@@ -1,1 +1,0 @@
-"""Which ranks hold what, and how they talk: axes, layouts, routes and the collectives."""

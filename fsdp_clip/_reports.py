@@ -1,0 +1,133 @@
+"""Name the parameters that a norm comes from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ._core.layout import ranks_text
+
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Where the gradients' norm comes from. It prints as a table."""
+
+    nonfinite: list[str]
+    largest: list[tuple[str, float]]  # the finite ones, largest first
+    _table: str = field(repr=False, compare=False)
+    # The last of `nonfinite` in the model's order, where backward probably met it first.
+    origin: str | None = None
+    rank_norms: dict[int, float] = field(default_factory=dict, repr=False)  # these need `blame`
+    suspect_ranks: list[int] = field(default_factory=list)
+    suspect_hosts: list[str] = field(default_factory=list)
+    nonfinite_buffers: list[str] = field(default_factory=list)  # such as BatchNorm's statistics
+    drifted: list[str] = field(default_factory=list)  # weights whose copies differ
+    # These need a closure, and a fault that repeats.
+    first_module: str | None = None  # where finite values first became non-finite; "" is the root
+    phase: str | None = None  # in its "forward" or its "backward"
+    micro_batch: int | None = None  # which of the model's forwards, from 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
+        lists = "suspect_ranks", "suspect_hosts", "nonfinite_buffers", "drifted"
+        vars(self).update({"rank_norms": {}, **{name: [] for name in lists}, **state})
+
+    def __str__(self) -> str:
+        return self._table
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(map(printable, names[:3])) + (", ..." if len(names) > 3 else "")
+
+
+def printable(name: str) -> str:
+    """A name that cannot break the table, or pass for another line of a log."""
+    name = name if name.isprintable() else ascii(name)
+    return name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
+
+
+_REASONS = {
+    "nonfinite": "a gradient is not finite",
+    "overflow": "a gradient overflowed under the loss scale",
+    "spike": "its norm of {norm:.4g} is above the limit of {limit:.4g}",
+    "requested": "a rank or a rule asked for that",
+    "rank": "a rank's own gradient is off, step after step",
+    "drift": "copies of a weight differ between ranks",
+}
+_REPLAYS = {
+    None: "",
+    "vanished": " It vanished in a second run, so the step was taken. Suspect the hardware.",
+    "repeated": " It repeated in a second run.",
+}
+_LONGEST_CONTEXT = 160  # in a printed report
+
+
+@dataclass
+class Incident:
+    """A bad step or a faulty rank, in plain Python values. It prints as a short report."""
+
+    step: int  # from 1, skips included; `on_skip` may put the loop's own number here for the log
+    reason: str  # "nonfinite", "overflow", "spike" or "requested"; or else "rank" or "drift"
+    total_norm: float
+    limit: float  # the threshold of `skip_above`, or inf
+    explanation: Explanation
+    skipped: bool = True  # False for "rank" and "drift", and for a fault that has vanished
+    recent_norms: list[float] = field(default_factory=list)  # of the steps before, oldest first
+    context: dict[str, Any] = field(default_factory=dict)  # this rank's
+    suspect_contexts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
+    replay: str | None = None  # "vanished" or "repeated", if a closure has run the step again
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
+        added = {"skipped": True, "recent_norms": [], "context": {}, "suspect_contexts": {}}
+        vars(self).update(added | state)
+
+    def __str__(self) -> str:
+        what = "was skipped" if self.skipped else "showed a fault"
+        why = cause_of(self.reason, self.total_norm, self.limit)
+        title = f"Step {self.step} {what} ({self.reason}): {why}.{_REPLAYS[self.replay]}"
+        lines = [title, str(self.explanation)]
+        for rank, context in self.suspect_contexts.items():
+            text = json.dumps(context, default=str)  # whose escapes keep it on one line
+            if len(text) > _LONGEST_CONTEXT:
+                text = f"{text[:_LONGEST_CONTEXT]}..."
+            lines.append(f"Context of rank {rank}: {text}")
+        return "\n".join(lines)
+
+
+def cause_of(reason: str, norm: float, limit: float) -> str:
+    return _REASONS[reason].format(norm=norm, limit=limit)
+
+
+class FromTrainer(NamedTuple):
+    """What an adapter passes as the context."""
+
+    step: int | None  # the trainer's own number, which takes the place of the clipper's
+    read: Callable[[], Mapping[str, Any]]  # this may sync, so it waits for an incident
+
+
+Context = Mapping[str, Any] | FromTrainer | None
+
+
+@dataclass(frozen=True)
+class ValidationReport:
+    """What `validate` found. It is the same on all of `ranks`."""
+
+    ok: bool
+    norm: float  # as clip_grad_norm_ computes it
+    reference_norm: float  # of the unsharded gradients, in float64
+    problems: list[str]
+    ranks: list[int] = field(default_factory=list, repr=False)  # those that it covers
+    world_size: int = 1
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
+        vars(self).update({"ranks": [], **state})
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.ok else "FAILED"
+        head = f"{verdict}: norm {self.norm:.8g}, unsharded float64 norm {self.reference_norm:.8g}"
+        if self.world_size > 1:
+            head += f", on {ranks_text(self.ranks)} of {self.world_size}"
+        return "\n  ".join([head, *self.problems])

@@ -1,1 +1,0 @@
-"""A rule sets thresholds from the run's own norms. Each one is a file of its own."""

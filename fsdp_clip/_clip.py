@@ -1,4 +1,8 @@
-"""The replacements for the functions of `torch.nn.utils`."""
+"""The clipping functions, which replace those of `torch.nn.utils`.
+
+Each public function goes into the graph if `torch.compile` is tracing it. Otherwise it calls its
+private twin, further down, which shows the whole course of a call.
+"""
 
 from __future__ import annotations
 
@@ -95,11 +99,18 @@ def get_total_norm(
     process_group: Group | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The norm of `tensors` as one vector, each sharded as its own placements say.
+    """Compute the norm of some tensors as if they were one vector.
 
-    Gradients show neither marks nor FSDP1. To measure a model, call
-    `clip_grad_norm_(model, None)`, where the arguments are described. `dtype` is that of the
-    result, and does not change its accuracy before that rounding.
+    Each counts as sharded by its own placements. A gradient does not show FSDP1 or a mark, so to
+    measure a model, call `clip_grad_norm_(model, None)`.
+
+    Args:
+        tensors: A tensor or an iterable of them, usually gradients. All ranks pass the same list.
+        norm_type, error_if_nonfinite, foreach, pp_mesh, process_group: As for `clip_grad_norm_`.
+        dtype: That of the result. The norm is computed just as accurately with it as without.
+
+    Returns:
+        The norm, as a plain 0-dim tensor.
     """
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
         raise TypeError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
@@ -121,9 +132,12 @@ def clip_grads_with_norm_(
     total_norm: Tensor,
     foreach: bool | None = None,
 ) -> None:
-    """Multiply the gradients by `min(1, max_norm / (total_norm + 1e-6))`, each rank its own.
+    """Multiply the gradients in place by `min(1, max_norm / (total_norm + 1e-6))`.
 
-    It refuses an untouched result of `get_total_norm` that cannot be the whole model's norm.
+    Args:
+        parameters, max_norm, foreach: As for `clip_grad_norm_`.
+        total_norm: The whole model's norm. A result of `get_total_norm` is refused if it has missed
+            some of these gradients, and the caller has not corrected it.
     """
     max_norm = math.inf if max_norm is None else max_norm
     if _is_tracing(max_norm, total_norm):
@@ -140,6 +154,10 @@ def clip_grad_value_(
     """Clamp each element of the unsharded gradients to `[-clip_value, clip_value]`, in place.
 
     This communicates only for `Partial` gradients, which are summed before they are clamped.
+
+    Args:
+        parameters, foreach: As for `clip_grad_norm_`.
+        clip_value: The bound, which is 0 or more.
     """
     if _is_tracing(clip_value):
         parameters = as_lists(parameters)
@@ -149,7 +167,7 @@ def clip_grad_value_(
 
 
 def _is_tracing(*numbers: Any) -> bool:
-    """Whether the call can go into a graph. Arguments of other types are left to the eager call."""
+    """Whether torch.compile is tracing this call, and can take these arguments."""
     if not (torch.compiler.is_dynamo_compiling() and CAN_TRACE):
         return False
     return all(isinstance(number, (int, float, Tensor)) for number in numbers)
@@ -234,6 +252,7 @@ def _clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool |
 def _local_gradients(
     parameters: Parameters, foreach: bool | None, pipelined: bool = True
 ) -> Gradients:
+    """The checked gradients, for a function that changes them without measuring them."""
     # Without pp_mesh, this may be any stage of a pipeline, also an empty one.
     model = Model(Selection(parameters), pipelined=pipelined)
     check_filter(model)

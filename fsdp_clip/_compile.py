@@ -1,7 +1,8 @@
 """The functions inside `torch.compile`, without a graph break.
 
-The compiler traces everything here but `_prepare`, which it runs on the real model to make the
-plan. It guards what the trace reads, and traces again when any of that changes.
+The compiler traces `trace`, which puts custom operators into the graph. Only `_prepare` runs on the
+real model, to make the plan. The compiler guards what the trace reads, and traces again when any of
+that changes. Each operator runs its plan through the same core as an eager call.
 """
 
 from __future__ import annotations
@@ -59,12 +60,12 @@ CAN_TRACE = torch.__version__ >= "2.13" and (_CAN_GUARD_GROUPS or not _HAS_GROUP
 
 
 def traced_if_possible(function: _F) -> _F:
-    """An older compiler must not even enter `function`, as it raises on some FSDP1 modules."""
+    """Keep an older compiler out of `function`, as it raises on some FSDP1 modules."""
     return function if CAN_TRACE else never_compiled(function)
 
 
 def _real_object(argument: Any) -> Any:
-    """Such a function is handed groups and meshes in a wrapper."""
+    """Unwrap a group or a mesh, which the compiler hands to `_prepare` inside a wrapper."""
     return argument.real_obj if type(argument).__name__ == "FakeScriptObject" else argument
 
 
@@ -76,7 +77,7 @@ def _groups_in_trace() -> tuple[Any, int]:
 
 
 def as_lists(given: Any) -> Any:
-    """`given`, such that an eager call can still read it after `trace` has."""
+    """`given` with its iterators read into lists, so that an eager call can follow `trace`."""
     if isinstance(given, (Iterator, GeneratorType, list, tuple)):
         return [as_lists(item) for item in given]
     return given
@@ -116,7 +117,7 @@ def trace(
     as_values: bool = False,
     multiply_by: MultiplyBy = None,
 ) -> TracedCall | None:
-    """None for a call that has to be made eagerly, which is then a graph break.
+    """Prepare a call for the graph. None means that it must run eagerly, as a graph break.
 
     `groups` is the `pp_mesh` and the `process_group`, or None if nothing is to be measured.
     """
@@ -164,6 +165,8 @@ def trace(
 
 
 class TracedCall:
+    """A prepared call. Each method puts one operator into the graph."""
+
     def __init__(self, handle: str, tensors: list[Tensor], factors: list[Any]) -> None:
         self.handle, self.tensors = handle, tensors
         self.factors = [_as_tensor(factor).reshape(()) for factor in factors]
@@ -184,7 +187,7 @@ class TracedCall:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    """A number that changes from step to step then needs no graph of its own."""
+    """A number as a tensor, so that a value which changes from step to step needs no new graph."""
     if not isinstance(value, Tensor):
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     return (value.full_tensor() if isinstance(value, DTensor) else value).detach()
@@ -253,6 +256,8 @@ def _recipe(*arguments: Any) -> _Recipe | None:
 
 
 class _Recipe(NamedTuple):
+    """What an operator needs at run time, beside its tensors. It is made once, while tracing."""
+
     plan: Plan
     arguments: list[int | None]  # for each piece, its gradient's place among an operator's tensors
     foreach: bool | None
@@ -295,7 +300,7 @@ def _gradients(tensors: list[Tensor], factors: list[Tensor], handle: str) -> Gra
         wrapper.check_reduced()
         model.wrappers.append(wrapper)
     grads = [None if place is None else tensors[place] for place in recipe.arguments]
-    gradients = Gradients(model, recipe.plan, grads, idle=[], foreach=recipe.foreach)
+    gradients = Gradients(model, recipe.plan, grads, gradless=[], foreach=recipe.foreach)
     gradients.device, gradients.is_double = recipe.device, recipe.is_double
     if factors:
         gradients.factors = Factors(of_modules=factors) if recipe.has_modules else Factors(factors)
@@ -326,6 +331,7 @@ def _total_norm(
 def _results(
     tensors: list[Tensor], factors: list[Tensor], handle: str, *_: object
 ) -> tuple[Tensor, Tensor]:
+    """Empty tensors like the results of `_total_norm`: the exact norm, and the caller's."""
     recipe = _recipes[handle]
     dtypes = devices.widest(recipe.device), torch.float64 if recipe.is_double else torch.float32
     wide, narrow = (torch.empty((), dtype=dtype, device=recipe.device) for dtype in dtypes)

@@ -1,4 +1,4 @@
-"""`mark_sharded` and `mark_tied`: what a tensor's type cannot tell."""
+"""`mark_sharded` and `mark_tied`, which declare what a tensor's type does not show."""
 
 from __future__ import annotations
 
@@ -23,20 +23,26 @@ _Update = tuple[object, str | None, str]
 def mark_sharded(parameters: Parameters, group: Group, *, exclude: Parameters = ()) -> None:
     """Declare that the ranks of `group` hold different values, as for experts split by hand.
 
-    This neither communicates nor changes a gradient.
+    Without a mark, a plain tensor counts as a replica. This neither communicates nor changes a
+    gradient.
 
     Args:
         parameters: Modules or parameters. A module's mark extends to what is added to it later.
+        group: The 1-D mesh or the process group over which they are split.
         exclude: Modules or parameters among those that are replicas, such as a shared adapter.
     """
     _mark(parameters, SHARDED, group, exclude)
 
 
 def mark_tied(parameters: Parameters, group: Group) -> None:
-    """Declare that the pipeline stages in `group` hold the same values, as for tied embeddings.
+    """Declare that some pipeline stages hold the same values, as for tied embeddings.
 
-    They then count once under `pp_mesh`. Summing their gradients stays with the caller.
-    This neither communicates nor changes a gradient.
+    They then count once under `pp_mesh`. Summing their gradients stays with the caller. This
+    neither communicates nor changes a gradient.
+
+    Args:
+        parameters: Modules or parameters.
+        group: The 1-D mesh or the process group with one rank of each stage that holds them.
     """
     _mark(parameters, TIED, group, exclude=())
 
@@ -59,7 +65,7 @@ def _mark(parameters: Parameters, kind: str, group: Group, exclude: Parameters) 
 
 
 class _Marking:
-    """One call. `model` has the modules that it was given."""
+    """Works out the updates for one call. `model` has the modules that the call was given."""
 
     def __init__(self, model: Model, kind: str, axis: Axis, left_out: Selection) -> None:
         self._model, self._axis = model, axis
@@ -83,7 +89,7 @@ class _Marking:
             )
 
     def check_layouts(self, bare: list[Tensor]) -> None:
-        """A bare parameter of FSDP1 is checked against its unit in the clip."""
+        """Raise if the mark overlaps an existing sharding. The clip checks bare FSDP1 shards."""
         pieces, params = unmarked_pieces(self._model), self._model.parameters
         excluded = self._excluded | set(map(id, self._excluded_modules))
         layouts = {
@@ -97,13 +103,13 @@ class _Marking:
             marks.check_independent(self._axis, layout)
 
     def of_module(self, root: nn.Module) -> Iterator[_Update]:
-        """A repeated mark does nothing, so earlier exclusions stay, unless `root` is one."""
-        homes = self._model.homes
-        keeps = not self._has_exclusion(homes[root].marks)
+        """The updates that mark `root`. Earlier exclusions stay, unless `root` itself is one."""
+        infos = self._model.infos
+        keeps = not self._has_exclusion(infos[root].marks)
         for module in root.modules():
             if module in self._excluded_modules:
                 yield module, None, self._exclusion
-            elif keeps and self._has_exclusion(homes[module].marks):
+            elif keeps and self._has_exclusion(infos[module].marks):
                 continue
             else:
                 yield module, None, self._mark
@@ -120,6 +126,7 @@ class _Marking:
                     yield module, name, mark
 
     def of_parameters(self, params: list[Tensor]) -> Iterator[_Update]:
+        """The updates that mark `params`, and their names in the modules that hold them."""
         if any(param.is_meta for param in params):
             raise ValueError(
                 "A mark on a meta parameter would be lost when it is materialised. Mark its "
@@ -148,7 +155,7 @@ class _Marking:
 
 @functools.cache
 def _awaiting_a_module() -> set[int]:
-    """The ids of parameters that were marked outside any module. The first to get one is told."""
+    """The ids of marked parameters that no module holds yet. A hook passes their marks on."""
     waiting: set[int] = set()
 
     def on_registration(module: nn.Module, name: str, param: Tensor) -> None:
@@ -162,7 +169,7 @@ def _awaiting_a_module() -> set[int]:
 
 
 def _extended(owner: object, name: str | None, mark: str, axis: Axis) -> Marks:
-    """The marks of `owner` with `mark` added, less those of dead groups that it replaces."""
+    """The marks of `owner` with `mark` added, without the marks of dead groups that it replaces."""
     own = marks.marks_of(owner) if name is None else marks.marks_by_name(owner).get(name, ())
     kept = tuple(old for old in own if not _is_replaced(old, axis))
     if not mark.startswith(EXCLUDED) and str(mark) not in map(str, kept):

@@ -1,4 +1,8 @@
-"""Pickles of our objects name only `fsdp_clip` itself, so that the files inside it can move."""
+"""Keep users' pickles loading, however the files of the package move.
+
+A pickle of one of our objects names only `fsdp_clip` itself. Older pickles, and pickled classes and
+functions, name modules that are gone, so those get aliases.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ CLASSES: dict[str, type] = {kind.__name__: kind for kind in (GradClipper, *_RULE
 
 
 def register(blank: Callable[[str], object]) -> None:
-    """`blank` makes an empty object from the name of its class."""
+    """Set up pickling. `blank` makes an empty object from the name of its class."""
 
     def reduce(value: Any) -> tuple[Any, ...]:
         state = value.__getstate__() if isinstance(value, GradClipper) else vars(value)

@@ -1,4 +1,7 @@
-"""Name the parameters that a norm comes from."""
+"""The reports that users get. They are plain values, apart from the code that makes them.
+
+So the type hints and the pickles of the public classes work without loading the diagnostics.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ _LONGEST_NAME = 100
 
 @dataclass(frozen=True)
 class Explanation:
-    """Where the gradients' norm comes from. It prints as a table."""
+    """Where the gradients' norm comes from. It prints as a table.
+
+    `GradClipper.explain` returns one, and each `Incident` has one.
+    """
 
     nonfinite: list[str]
     largest: list[tuple[str, float]]  # the finite ones, largest first
@@ -44,7 +50,7 @@ def some_of(names: list[str]) -> str:
 
 
 def printable(name: str) -> str:
-    """A name that cannot break the table, or pass for another line of a log."""
+    """`name`, escaped and cut so that it cannot break a table, or pass for a line of a log."""
     name = name if name.isprintable() else ascii(name)
     return name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
 
@@ -67,7 +73,7 @@ _LONGEST_CONTEXT = 160  # in a printed report
 
 @dataclass
 class Incident:
-    """A bad step or a faulty rank, in plain Python values. It prints as a short report."""
+    """The report of a bad step or a faulty rank, in plain values. It prints as a few lines."""
 
     step: int  # from 1, skips included; `on_skip` may put the loop's own number here for the log
     reason: str  # "nonfinite", "overflow", "spike" or "requested"; or else "rank" or "drift"
@@ -102,7 +108,7 @@ def cause_of(reason: str, norm: float, limit: float) -> str:
 
 
 class FromTrainer(NamedTuple):
-    """What an adapter passes as the context."""
+    """What an adapter passes as the `context` of a step."""
 
     step: int | None  # the trainer's own number, which takes the place of the clipper's
     read: Callable[[], Mapping[str, Any]]  # this may sync, so it waits for an incident

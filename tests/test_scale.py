@@ -86,7 +86,7 @@ def _traffic(device, layout, parameters, log):
     clipper = count("building", lambda: GradClipper(model, 1.0, track="parameters", **reporting))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     backward()
-    assert not count("a sound step", lambda: clipper.step(optimizer)).skipped
+    assert not count("a normal step", lambda: clipper.step(optimizer)).skipped
     count("explain", clipper.explain)
     count("validate", lambda: validate(model, **options))
     backward()
@@ -124,7 +124,7 @@ def test_on_one_rank_of_4096(layout, parameters, tmp_path):
         run_ranks(1, _one_of_many, world, layout, parameters, tmp_path / "log", backend=None)
         for world in (8, 4096)
     )
-    assert many["a sound step"] == few["a sound step"]
+    assert many["a normal step"] == few["a normal step"]
     for call in few:
         assert many[call] - few[call] <= BYTES_A_RANK * (4096 - 8), call
         assert call == "validate" or few[call] <= BYTES_A_PARAMETER * parameters, call

@@ -1,4 +1,4 @@
-"""The course of an audit: which calls make one clip, when the ranks meet, and who speaks."""
+"""The course of an audit: which calls make one clip, which clips are judged, and who prints."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from torch.nn.parameter import is_lazy
 
 from .._core.internals import fake_mode, never_compiled, parameters_of
 from .._core.layout import this_rank
-from . import rendezvous
+from . import via_store
 from .call import ClipCall, MeasuredTensors
 from .events import UNJUDGED, Event, say
 from .inspection import Inspection, first_line, local_value
 from .missing import ProcessParameters
-from .rendezvous import Rendezvous
 from .summary import RankSummary
 from .verdict import Verdict, judge, report
+from .via_store import StoreGather
 
 
 @dataclass
@@ -33,7 +33,7 @@ class _PendingClip:
 
     clip: Inspection
     budget: _Budget
-    meeting: Rendezvous[RankSummary, Verdict]
+    gathering: StoreGather[RankSummary, Verdict]
     rank: int  # the process group may be gone when the verdict is given
     verdict: Verdict | None = None
     at_exit: Finalize | None = None
@@ -44,7 +44,7 @@ class _Inside(threading.local):
 
 
 class Audit:
-    """It passes on every call as it came, and raises only what the original raises."""
+    """Passes on every call as it came, and raises only what the original raises."""
 
     def __init__(self, note: Callable[[Event], None]) -> None:
         self._note, self._budgets, self._measured = note, _Budgets(), MeasuredTensors()
@@ -56,7 +56,7 @@ class Audit:
 
     @property
     def is_inside_a_clip(self) -> bool:
-        """One clipper may call another."""
+        """Whether an audited clip is running. One clipper may call another."""
         return self._inside.a_clip
 
     def note_measured(self, tensors: list[Any], order: float) -> None:
@@ -67,9 +67,10 @@ class Audit:
                 self._excuse_an_empty_stage()
             elif not tensors[0].requires_grad:
                 self._may_be_an_empty_stage = False
-                rendezvous.set_excused(False)
+                via_store.set_excused(False)
 
     def run(self, call: ClipCall, original: Callable[[], Any]) -> Any:
+        """Run `original`, and inspect the call if its site is still due a verdict."""
         self._inside.a_clip = True
         try:
             budget = self._budgets.of(call)
@@ -103,18 +104,18 @@ class Audit:
             self._give_up(
                 call.site,
                 f"{call.name} at {call.site} is not checked any further.",
-                f"Cause: it has been given more than {_MOST_MODELS} unlike lists of parameters.",
+                f"Cause: it has been given more than {_MOST_MODELS} different lists of parameters.",
             )
         elif not call.items:  # the other stages may have more models to judge at this line
             with contextlib.suppress(Exception):
                 self._excuse_an_empty_stage()
 
     def _excuse_an_empty_stage(self) -> None:
-        """It makes no call to scale anything, so the others must not wait for one."""
+        """An empty stage makes no call to scale anything, so the others must not wait for one."""
         if self._may_be_an_empty_stage:
             self._may_be_an_empty_stage = False
-            rendezvous.set_excused(
-                rendezvous.has_peers() and not ProcessParameters().with_gradients()
+            via_store.set_excused(
+                via_store.has_peers() and not ProcessParameters().with_gradients()
             )
 
     @never_compiled
@@ -127,11 +128,11 @@ class Audit:
             result = original()
         except Exception as error:
             current.clip.end_call(None, error)
-            self._meet(current, call)
+            self._gather(current, call)
             self.settle()
             raise
         current.clip.end_call(result if call.norm is None else call.norm, None)
-        self._meet(current, call)
+        self._gather(current, call)
         if call.norm is None:
             self.settle()
         return result
@@ -150,15 +151,15 @@ class Audit:
                 self._budgets.assign(call, waiting.budget)
                 return waiting
             with contextlib.suppress(Exception):
-                waiting.verdict = waiting.verdict and waiting.meeting.last_answer(waiting.verdict)
+                waiting.verdict = waiting.verdict and waiting.gathering.last_answer(waiting.verdict)
             self.settle()
         if not budget.is_due:
             return None
         if call.items:
             self._may_be_an_empty_stage = False
         self._budgets.assign(call, budget)
-        meeting = Rendezvous(os.path.basename(call.site), _decide)
-        self._open = started = _PendingClip(Inspection(call), budget, meeting, this_rank())
+        gathering = StoreGather(os.path.basename(call.site), _decide)
+        self._open = started = _PendingClip(Inspection(call), budget, gathering, this_rank())
         # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
         started.at_exit = Finalize(None, self._give, [started], exitpriority=0)
         return started
@@ -173,23 +174,24 @@ class Audit:
             return not is_complete and local_value(call.norm) == local_value(self._last_norm)
         return False
 
-    def _meet(self, current: _PendingClip, call: ClipCall) -> None:
-        """A rank that has made all its calls stays for the rounds of those that have more."""
-        meeting = current.meeting
+    def _gather(self, current: _PendingClip, call: ClipCall) -> None:
+        """Get the verdict. A rank that has made all its calls stays while others have more."""
+        gathering = current.gathering
         try:
             while True:
-                own = current.clip.holding(meeting.round + 1)
-                current.verdict = meeting.hold(own)
-                if own.expects_more or not (current.verdict.expects_more and meeting.all_came):
+                own = current.clip.summary(gathering.round + 1)
+                current.verdict = gathering.gather(own)
+                if own.expects_more or not (current.verdict.expects_more and gathering.all_came):
                     return
         except Exception as error:
             head = f"{call.name} at {call.site} cannot be checked here."
             cause = f"Cause: the ranks could not compare their norms: {first_line(error)}"
             current.verdict = report("unsure", call.site, head, cause)._replace(
-                speaker=current.rank
+                printer=current.rank
             )
 
     def _give(self, done: _PendingClip) -> None:
+        """Count and print a verdict."""
         verdict, budget = done.verdict, done.budget
         if verdict is None:
             return
@@ -200,30 +202,30 @@ class Audit:
                 f"Cause: none of its first {_MOST_LOOKS} calls was worth a verdict: {verdict.text}."
             )
             given_up = report("unsure", verdict.site, head, cause)
-            verdict = given_up._replace(speaker=verdict.speaker, token=verdict.token)
+            verdict = given_up._replace(printer=verdict.printer, token=verdict.token)
         if verdict.word is None:
             self._note(Event(UNJUDGED, verdict.site, verdict.text))
             return
         budget.verdicts += 1
         self._note(Event(verdict.word, verdict.site, verdict.token))
-        if verdict.speaker == done.rank:
+        if verdict.printer == done.rank:
             say(verdict.text)
 
     def _give_up(self, site: str, *lines: str) -> None:
-        """An `unsure` that needs no meeting, once for each site."""
+        """Give the verdict `unsure` without asking the other ranks, once for each site."""
         if site not in self._given_up:
             self._given_up.add(site)
             self._note(Event("unsure", site))
             with contextlib.suppress(Exception):
-                if rendezvous.is_first(site):
+                if via_store.is_first(site):
                     say(report("unsure", site, *lines).text)
 
 
-def _decide(holdings: list[RankSummary], absent: int) -> Verdict:
-    verdict = judge(holdings, absent)
-    if verdict.word and any(each.error for each in holdings):
+def _decide(summaries: list[RankSummary], absent: int) -> Verdict:
+    verdict = judge(summaries, absent)
+    if verdict.word and any(each.error for each in summaries):
         say(verdict.text)  # at once, as the first rank to raise may get the others killed
-        return verdict._replace(speaker=None)
+        return verdict._replace(printer=None)
     return verdict
 
 
@@ -240,7 +242,10 @@ _MOST_KEYS = 4096
 
 @dataclass(eq=False)
 class _Budget:
-    """A model is known by the ids and shapes of its parameters, as they must not be kept alive."""
+    """How many verdicts one model has had at one call site. Only its first few clips are judged.
+
+    A model is known by the ids and shapes of its parameters, as they must not be kept alive.
+    """
 
     members: set[Hashable] = field(default_factory=set)
     layer: weakref.ref[nn.Module] | None = None  # once it is gone, another model may get those ids
@@ -265,7 +270,7 @@ class _Budgets:
         self._by_key: dict[Hashable, _Budget] = {}  # spares most calls a look at every parameter
 
     def of(self, call: ClipCall) -> _Budget:
-        """A new one is kept only once it is assigned, as the call may go on with another's clip."""
+        """The call's budget. Only `assign` keeps a new one, as the call may continue a clip."""
         budget = self._by_key.get(_key(call))
         if budget is None or budget.is_gone:
             budget = self._find(call)
@@ -284,7 +289,7 @@ class _Budgets:
                 known.append(budget)
 
     def _find(self, call: ClipCall) -> _Budget:
-        """A list that is filtered by `.grad` changes from step to step, but mostly stays."""
+        """Find a budget by most of its parameters, as a list that is filtered by `.grad` varies."""
         members, known = set(map(_identity, call.items)), self._by_site.get(call.site, [])
         for budget in known:
             is_mostly_known = 2 * len(members & budget.members) > len(members)
@@ -294,7 +299,7 @@ class _Budgets:
 
 
 def _a_layer_of(call: ClipCall) -> weakref.ref[nn.Module] | None:
-    """Not the module itself, which may be a container that is made for each call."""
+    """A layer whose end shows that the model is gone. The root may be made anew for each call."""
     root = call.source if call.source is not None else next(iter(call.items), None)
     layers = filter(parameters_of, root.modules()) if isinstance(root, nn.Module) else ()
     return next(map(weakref.ref, layers), None)

@@ -1,4 +1,4 @@
-"""One call of somebody else's clipper."""
+"""One call of somebody else's clipper, and what the script has done before it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.arguments import module_behind
+from .._core.arguments import module_behind, parameters_in
 from .._core.internals import ShardedGradScaler
 
 
@@ -29,7 +29,7 @@ class Consumed(enum.Enum):
 
 @dataclass(slots=True)
 class ClipCall:
-    """Every step makes one, so this checks nothing. It must not outlive the call."""
+    """The call's arguments. Every step makes one, so this checks nothing."""
 
     name: str
     site: str
@@ -52,7 +52,7 @@ class ClipCall:
 
     @property
     def parameters(self) -> Any:
-        """What means the same to the original, which warns of an empty generator."""
+        """The parameters to pass to the original, which warns of an empty generator."""
         if self.is_generator and not self.items:
             return (item for item in self.items)
         return self.items
@@ -75,6 +75,8 @@ _MOST = 2**17  # a script may measure for ever, and never clip
 
 
 class MeasuredTensors:
+    """The ids of what `get_total_norm` has been given since the last clip."""
+
     def __init__(self) -> None:
         self._by_order: dict[float, set[int]] = {}
         self._scaled: set[int] = set()
@@ -92,7 +94,7 @@ class MeasuredTensors:
         self._is_used = True
 
     def order_of(self, grads: set[int]) -> float | None:
-        """None if nothing was measured, or these were measured in several orders."""
+        """The order in which `grads` were measured, or None if there is not exactly one."""
         orders = [order for order, ids in self._by_order.items() if ids & grads]
         orders = orders or list(self._by_order)  # it may have been given views of them
         return orders[0] if len(orders) == 1 else None
@@ -109,6 +111,8 @@ _in_use: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = weakref.WeakKeyD
 
 
 class LossScale(NamedTuple):
+    """The loss scale that gradients still carry. They do not show it, so we follow the scalers."""
+
     value: float = 1.0
     unscaled: frozenset[int] = frozenset()  # the ids of the parameters that are rid of it
 
@@ -118,8 +122,7 @@ class LossScale(NamedTuple):
 
 def current_loss_scale() -> LossScale:
     optimizers = [optimizer for unscaled in _in_use.values() for optimizer in unscaled]
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    unscaled = frozenset(id(param) for group in groups for param in group["params"])
+    unscaled = frozenset(map(id, parameters_in(optimizers)))
     waiting = [scaler for scaler, done in _in_use.items() if not done] or list(_in_use)
     return LossScale(waiting[-1].get_scale(), unscaled) if waiting else LossScale()
 
@@ -158,16 +161,12 @@ def prepared_models(accelerator: Any) -> list[nn.Module]:
     return accelerator._models
 
 
-def hides_gradients(accelerator: Any) -> bool:
-    return accelerator.distributed_type.name in ("DEEPSPEED", "MEGATRON_LM", "XLA")
-
-
 def returns_plain_norm(accelerator: Any) -> bool:
-    """Older releases hand on what torch's function returns, which may be a DTensor."""
+    """Whether Accelerate returns a plain tensor. Older releases may hand on a DTensor."""
     return hasattr(accelerator, "_clip_grad_norm_dtensor_aware")
 
 
 def accelerate_loss_scale(accelerator: Any) -> float:
-    """What its `clip_grad_norm_` is about to divide the gradients by."""
+    """What Accelerate's `clip_grad_norm_` is about to divide the gradients by."""
     unscales = accelerator.native_amp and accelerator.mixed_precision == "fp16"
     return accelerator.scaler.get_scale() if unscales else 1.0

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from . import rendezvous
+from . import via_store
 from .events import (
     Event,
     EventLog,
@@ -100,13 +100,13 @@ class _Job:
         self._strict, self._ranks, self._process = strict, _TorchrunRanks(), os.getpid()
         self._folder = tempfile.mkdtemp(prefix="fsdp_clip-")
         path = os.path.join(self._folder, "tally")
-        self._tally = EventLog(path)
-        self._patch = Patch(audit, self._tally)
+        self._log = EventLog(path)
+        self._patch = Patch(audit, self._log)
         patch_children(audit, path)
         atexit.register(self._finish_a_failure)
 
     def finish(self) -> bool:
-        """Whether `--strict` fails this process."""
+        """Print the summary, and return whether `--strict` fails this process."""
         if os.getpid() != self._process:  # the script has forked
             return False
         ranks, own = self._ranks, self._end()
@@ -114,24 +114,24 @@ class _Job:
         verdicts = set(verdicts_in(own))
         fails = bool(verdicts - {"ok"})
         if ranks.rank == 0:
-            facts = own | ranks.all_facts(is_patient=self._strict and not verdicts)
-            say(summary_line(facts))
-            fails = fails or not verdicts_in(facts)
+            events = own | ranks.all_events(is_patient=self._strict and not verdicts)
+            say(summary_line(events))
+            fails = fails or not verdicts_in(events)
         ranks.leave(with_error=self._strict and fails)
         return self._strict and fails
 
     def _finish_a_failure(self) -> None:
         if self.has_succeeded or os.getpid() != self._process:
             return
-        facts = self._end()
-        if facts and self._ranks.rank == 0:  # with none, it may just not have got that far
-            say(summary_line(facts))
+        events = self._end()
+        if events and self._ranks.rank == 0:  # with none, it may just not have got that far
+            say(summary_line(events))
 
     def _end(self) -> set[Event]:
         self._patch.undo()
-        facts = self._tally.facts()
+        events = self._log.events()
         shutil.rmtree(self._folder, ignore_errors=True)
-        return facts
+        return events
 
 
 def _run(arguments: list[str]) -> None:
@@ -157,6 +157,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _from_the_script(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback without our own frames on top."""
     while traceback and traceback.tb_frame.f_globals.get("__name__") in _OURS:
         traceback = traceback.tb_next
     return traceback
@@ -171,7 +172,12 @@ _LONG_WAIT = 30 * 60.0  # seconds, as long as a process group waits by default
 
 
 class _TorchrunRanks:
-    """Make it before the script runs, which may change the environment."""
+    """Lets the ranks under torchrun finish together, through torchrun's own store.
+
+    Rank 0 has to hear from the others, as it may be a stage that never clips. And torchrun kills
+    all ranks when one exits with an error, so none may do that while another still saves a
+    checkpoint. Make this before the script runs, which may change the environment.
+    """
 
     def __init__(self) -> None:
         self.rank, self._size = launchers_rank(), 1
@@ -180,23 +186,21 @@ class _TorchrunRanks:
             self._address = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
         self._store: Any = None
 
-    def hand_in(self, facts: set[Event]) -> None:
+    def hand_in(self, events: set[Event]) -> None:
         if self._size == 1:
             return
         with contextlib.suppress(dist.DistError):  # a job that succeeded must not fail here
             host, port = self._address
-            timeout = timedelta(seconds=rendezvous.PATIENCE)
+            timeout = timedelta(seconds=via_store.PATIENCE)
             store = dist.TCPStore(host, int(port), timeout=timeout)
-            turn = rendezvous.own_part_of(store, "commands").add(str(self.rank), 1)
-            self._store = rendezvous.own_part_of(store, f"command/{turn}")
-            self._store.append("facts", as_text(facts))
+            turn = via_store.own_part_of(store, "commands").add(str(self.rank), 1)
+            self._store = via_store.own_part_of(store, f"command/{turn}")
+            self._store.append("facts", as_text(events))
             self._store.add("finished", 1)
 
-    def all_facts(self, is_patient: bool) -> set[Event]:
-        """Those of the ranks that have finished in time."""
-        if self._wait_for(
-            "finished", self._size, _LONG_WAIT if is_patient else rendezvous.PATIENCE
-        ):
+    def all_events(self, is_patient: bool) -> set[Event]:
+        """The events of the ranks that have finished in time."""
+        if self._wait_for("finished", self._size, _LONG_WAIT if is_patient else via_store.PATIENCE):
             return from_text(self._store.get("facts").decode())
         return set()
 
@@ -208,10 +212,10 @@ class _TorchrunRanks:
             self._wait_for("left", self._size, _LONG_WAIT)
 
     def _wait_for(self, key: str, count: int, seconds: float) -> bool:
-        """False if there is no store to ask."""
+        """Wait until `key` has reached `count`. Returns False if there is no store to ask."""
         if self._store is not None:
             with contextlib.suppress(dist.DistError):
-                rendezvous.wait_until(lambda: self._store.add(key, 0) >= count, seconds)
+                via_store.wait_until(lambda: self._store.add(key, 0) >= count, seconds)
                 return True
         return False
 

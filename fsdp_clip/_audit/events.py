@@ -25,7 +25,7 @@ _NO_CLIP = (
 
 
 class Event(NamedTuple):
-    """Ranks that saw the same thing note equal facts, so that it counts once."""
+    """Something that a patch has seen. Ranks that saw the same thing note equal events."""
 
     kind: str  # a verdict, or one of the three other kinds
     site: str
@@ -33,24 +33,24 @@ class Event(NamedTuple):
 
 
 class EventLog:
-    """With a `path`, all processes that have the same one share their facts through that file."""
+    """A set of events. All processes that have the same `path` share theirs through that file."""
 
     def __init__(self, path: str | None = None) -> None:
         self._path = path
         self._own: set[Event] = set()
 
-    def note(self, fact: Event) -> None:
-        if fact in self._own:
+    def note(self, event: Event) -> None:
+        if event in self._own:
             return
-        self._own.add(fact)
+        self._own.add(event)
         if self._path:  # a child may outlive the command, which removes the file's folder
             with contextlib.suppress(OSError), open(self._path, "a") as file:
-                file.write(as_text([fact]))
+                file.write(as_text([event]))
 
     def has(self, kind: str) -> bool:
-        return any(fact.kind == kind for fact in self._own)
+        return any(event.kind == kind for event in self._own)
 
-    def facts(self) -> set[Event]:
+    def events(self) -> set[Event]:
         if self._path:
             with contextlib.suppress(OSError), open(self._path) as file:
                 return self._own | from_text(file.read())
@@ -58,14 +58,14 @@ class EventLog:
 
 
 def say(text: str) -> None:
-    """In one write, so that the ranks' lines do not mix. The script may have closed the stream."""
+    """Print to stderr, which may be closed. One write keeps the ranks' lines from mixing."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(text + "\n")
         sys.stderr.flush()
 
 
-def as_text(facts: Iterable[Event]) -> str:
-    return "".join(json.dumps(fact) + "\n" for fact in facts)
+def as_text(events: Iterable[Event]) -> str:
+    return "".join(json.dumps(event) + "\n" for event in events)
 
 
 def from_text(text: str) -> set[Event]:
@@ -78,25 +78,25 @@ def launchers_rank() -> int:
     return next((int(rank) for rank in given if rank.isdigit()), 0)
 
 
-def verdicts_in(facts: set[Event]) -> Counter[str]:
-    return Counter(fact.kind for fact in facts if fact.kind in VERDICTS)
+def verdicts_in(events: set[Event]) -> Counter[str]:
+    return Counter(event.kind for event in events if event.kind in VERDICTS)
 
 
-def summary_line(facts: set[Event]) -> str:
-    if not facts:
+def summary_line(events: set[Event]) -> str:
+    if not events:
         return _NO_CLIP
-    sentences, counts = [], verdicts_in(facts)
-    judged = {fact.site for fact in facts if fact.kind in VERDICTS}
+    sentences, counts = [], verdicts_in(events)
+    judged = {event.site for event in events if event.kind in VERDICTS}
     if judged:
         by_verdict = ", ".join(f"{counts[word]} {word}" for word in VERDICTS if counts[word])
         sentences.append(f"It judged the clip at {_listed(judged)}: {by_verdict}.")
-    unjudged = [fact for fact in facts if fact.kind == UNJUDGED and fact.site not in judged]
-    for reason in sorted({fact.detail for fact in unjudged}):
-        sites = {fact.site for fact in unjudged if fact.detail == reason}
+    unjudged = [event for event in events if event.kind == UNJUDGED and event.site not in judged]
+    for reason in sorted({event.detail for event in unjudged}):
+        sites = {event.site for event in unjudged if event.detail == reason}
         sentences.append(f"It gave no verdict at {_listed(sites)}, where {reason}.")
-    if sites := {fact.site for fact in facts if fact.kind == REPLACED}:
+    if sites := {event.site for event in events if event.kind == REPLACED}:
         sentences.append(f"It replaced the clip at {_listed(sites)}.")
-    if sites := {fact.site for fact in facts if fact.kind == LEFT_ALONE}:
+    if sites := {event.site for event in events if event.kind == LEFT_ALONE}:
         sentences.append(f"It did not replace clip_grads_with_norm_ at {_listed(sites)}.")
     return " ".join(["fsdp_clip summary:", *sentences])
 
@@ -108,12 +108,13 @@ def _listed(sites: set[str]) -> str:
 
 
 def calling_site() -> str:
+    """The file and line that called one of the functions that we have replaced."""
     frame, _ = callers_frame()
     return _named(frame.f_code.co_filename, frame.f_lineno) if frame else "an unknown line"
 
 
 @functools.cache
 def _named(file: str, line: int) -> str:
-    """Without the working directory, or the folder that the package is installed in."""
+    """A call site, without the working directory or the folder of installed packages."""
     file = file.rpartition(f"site-packages{os.sep}")[2]
     return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"

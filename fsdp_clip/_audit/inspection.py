@@ -1,4 +1,4 @@
-"""This rank's side of one clip, which may take several calls. It keeps no gradient alive."""
+"""Inspect this rank's side of one clip, and sum it up for the other ranks."""
 
 from __future__ import annotations
 
@@ -20,34 +20,28 @@ from .._core.layout import UNSCOPED, Layout, axis_of, this_rank
 from .._core.missing import check_hidden_weights, unlisted_weights
 from .._core.model import Model
 from .._core.norms import check_order
-from .._diagnostics.fingerprints import (
-    COUNT,
-    POWER,
-    PROJECTIONS,
-    SQUARES,
-    SUM,
-    Fingerprinter,
-    norm_from,
-)
-from . import rendezvous
+from .._diagnostics.fingerprints import Column, Fingerprinter, norm_from
+from . import via_store
 from .call import ClipCall, MeasuredTensors, accelerate_loss_scale, current_loss_scale
 from .missing import FILTERED_COPIES, LeftOut, signs_of_missed, with_shards_for_copies
 from .summary import (
+    CompactAxis,
     Fingerprint,
     MeshPosition,
     Part,
     PartGroup,
     Problem,
-    RankRange,
     RankSummary,
     bounded,
-    range_of,
+    compact,
 )
 
 
 class Inspection:
+    """One clip, which may take several calls. It keeps no gradient alive."""
+
     def __init__(self, first: ClipCall) -> None:
-        self._holding = RankSummary(this_rank(), first.name, first.site, first.norm is not None)
+        self._summary = RankSummary(this_rank(), first.name, first.site, first.norm is not None)
         self._parts: dict[MeshPosition, list[tuple[tuple[int, ...], Part]]] = {}
         self._listings: dict[MeshPosition, int] = defaultdict(int)
         self._parameters: set[int] = set()
@@ -58,41 +52,41 @@ class Inspection:
         return not self._parameters.isdisjoint(map(id, call.items))
 
     def look_at(self, call: ClipCall, measured: MeasuredTensors) -> None:
-        """Before the original changes the gradients. Whatever goes amiss here must not stop it."""
-        self._holding.expects_more = False
+        """Inspect a call before the original changes the gradients. This never raises."""
+        self._summary.expects_more = False
         self._parameters.update(map(id, call.items))
         try:
             self._look_at(call, measured)
         except Exception as error:
-            self._holding.blindness = first_line(error)
+            self._summary.failure_to_look = first_line(error)
 
     def end_call(self, norm: Any, error: Exception | None) -> None:
         try:
             if error is None:
-                self._holding.norm, self._holding.terms = local_value(norm), _terms_of(norm)
+                self._summary.norm, self._summary.terms = local_value(norm), _terms_of(norm)
             else:
-                self._holding.error = first_line(error)
+                self._summary.error = first_line(error)
         except Exception as failure:
-            self._holding.blindness = f"its norm cannot be read: {first_line(failure)}"
+            self._summary.failure_to_look = f"its norm cannot be read: {first_line(failure)}"
 
-    def holding(self, round: int) -> RankSummary:
+    def summary(self, round: int) -> RankSummary:
         sections = [
-            PartGroup(place, bounded(parts, self._holding.order), self._listings.get(place))
+            PartGroup(place, bounded(parts, self._summary.order), self._listings.get(place))
             for place, parts in self._parts.items()
         ]
         return dataclasses.replace(
-            self._holding,
+            self._summary,
             sections=sections,
             round=round,
-            findings=self._holding.findings + self._left_out.signs(),
+            problems=self._summary.problems + self._left_out.signs(),
             left_out=len(self._left_out),
         )
 
     @entry_point
     def _look_at(self, call: ClipCall, measured: MeasuredTensors) -> None:
-        holding, sources = self._holding, [] if call.source is None else [call.source]
+        summary, sources = self._summary, [] if call.source is None else [call.source]
         items, copies = with_shards_for_copies(call.items)
-        self._find(*copies)
+        self._add_problems(*copies)
         search.remember(sources)
         selection = Selection(items)
         selection.may_be_filtered = False  # an empty list has no all-reduce to join here
@@ -100,62 +94,63 @@ class Inspection:
         check_hidden_weights(model)
         gradients = named_gradients(model, UNSCOPED, checked=False)
         self._read_order(call, model, measured)
-        check_order(gradients.plan.route, holding.order)
+        check_order(gradients.plan.route, summary.order)
 
         signs = []
         if not selection.roots:
             signs = list(signs_of_missed(call, model.parameters))
             self._left_out.take(model.parameters)
         if len(model.parameters) < len(selection.tensors):
-            self._find(Problem(_TWICE))
+            self._add_problems(Problem(_TWICE))
         roots = [*selection.roots, *sources]
         unseen = [gradients.why_out_of_reach(), *unlisted_weights(roots, gradients.parameters)]
-        self._find(*signs, *(Problem(cause, cure="") for cause in unseen if cause))
+        self._add_problems(*signs, *(Problem(cause, cure="") for cause in unseen if cause))
         self._add_parts(gradients, self._loss_scales(call, gradients))
 
-        holding.cause = holding.cause or _layout_cause(call, gradients)
-        holding.is_16_bit |= bool(gradients.batches.dtypes & {torch.float16, torch.bfloat16})
+        summary.cause = summary.cause or _layout_cause(call, gradients)
+        summary.is_16_bit |= bool(gradients.batches.dtypes & {torch.float16, torch.bfloat16})
         # The patch cures only what it replaces, and only with a list that it accepts.
-        holding.is_patchable = call.norm is None and not (signs or FILTERED_COPIES in copies)
-        holding.advice = _advice_for(call)
+        summary.is_patchable = call.norm is None and not (signs or FILTERED_COPIES in copies)
+        summary.advice = _advice_for(call)
 
-    def _find(self, *findings: Problem) -> None:
-        self._holding.findings = list(dict.fromkeys([*self._holding.findings, *findings]))[:4]
+    def _add_problems(self, *problems: Problem) -> None:
+        self._summary.problems = list(dict.fromkeys([*self._summary.problems, *problems]))[:4]
 
     def _read_order(self, call: ClipCall, model: Model, measured: MeasuredTensors) -> None:
-        holding = self._holding
+        summary = self._summary
         if call.norm is None:
-            holding.order = norm_order(call.norm_type)
+            summary.order = norm_order(call.norm_type)
             if float(call.max_norm) == math.inf:
-                holding.excuse = "this call only measures, so the script may go on to add to it."
+                summary.caveat = "this call only measures, so the script may go on to add to it."
             return
         grads = {id(param.grad) for param in model.parameters if param.grad is not None}
-        holding.expects_more = measured.leaves_some_unscaled(grads)
+        summary.expects_more = measured.leaves_some_unscaled(grads)
         if not self._has_order:
             order, self._has_order = measured.order_of(grads), True
-            holding.order = 2.0 if order is None else order
+            summary.order = 2.0 if order is None else order
             if order is None:
-                holding.excuse = (
+                summary.caveat = (
                     "get_total_norm did not tell the order of this norm, so it may not be 2."
                 )
 
     def _loss_scales(self, call: ClipCall, gradients: Gradients) -> list[float]:
-        holding, params = self._holding, gradients.parameters
+        """The loss scale on each piece's gradient, or 1."""
+        summary, params = self._summary, gradients.parameters
         if call.accelerator is not None and (own := accelerate_loss_scale(call.accelerator)) != 1:
             return [own] * len(params)
         scale = current_loss_scale()
         if any(scale.of(param) != 1 for param in params if param.grad is not None):
-            holding.loss_scale = scale.value
+            summary.loss_scale = scale.value
             # The threshold may have been scaled to match, or this model's loss not at all.
             if float(call.max_norm) >= scale.value / 100 or scale.unscaled:
-                holding.excuse = (
+                summary.caveat = (
                     f"these gradients may still carry the loss scale of {scale.value:g}. Unless "
                     "max_norm allows for that, call scaler.unscale_(optimizer) before the clip."
                 )
         return [scale.of(param) for param in params]
 
     def _add_parts(self, gradients: Gradients, scales: list[float]) -> None:
-        parts, params = _parts_of(gradients, self._holding.order, scales), gradients.parameters
+        parts, params = _parts_of(gradients, self._summary.order, scales), gradients.parameters
         places = {layout: MeshPosition.within(layout) for layout in gradients.plan.layouts}
         for index, piece in enumerate(gradients.plan.pieces):
             place, grad = places[piece.gradient_layout], gradients.tensors[index]
@@ -176,11 +171,11 @@ def local_value(norm: Any) -> float:
     return float(local_of(norm).detach() if isinstance(norm, Tensor) else norm)
 
 
-def _terms_of(norm: Any) -> tuple[tuple[RankRange, float], ...]:
+def _terms_of(norm: Any) -> tuple[tuple[CompactAxis, float], ...]:
     if not isinstance(norm, DTensor):
         return ()
     return tuple(
-        (range_of(axis_of(norm.device_mesh.get_group(dim))), _order_of_terms(placement))
+        (compact(axis_of(norm.device_mesh.get_group(dim))), _order_of_terms(placement))
         for dim, placement in enumerate(norm.placements)
         if placement.is_partial()
     )
@@ -198,6 +193,7 @@ _TWICE = "its list has some parameters twice, so they count twice and are scaled
 
 
 def _layout_cause(call: ClipCall, gradients: Gradients) -> str | None:
+    """The likeliest cause in the layout, in case the call's norm turns out to be wrong."""
     plan, model = gradients.plan, gradients.model
     layouts = [section.layout for section in plan.sections]
     if model.selection.roots and any(len(layout.split) > 1 or layout.marked for layout in layouts):
@@ -217,7 +213,7 @@ def _layout_cause(call: ClipCall, gradients: Gradients) -> str | None:
 
 
 def _advice_for(call: ClipCall) -> str:
-    """What else it takes to call fsdp_clip in its place."""
+    """What else the script must do to call fsdp_clip in the place of this call."""
     if call.accelerator is not None and accelerate_loss_scale(call.accelerator) != 1:
         return " Before our function, call accelerator.unscale_gradients()."
     return ""
@@ -227,7 +223,7 @@ _FEWEST, _LEAST_VARIANCE = 16, 1e-4  # of distinctive weights: in elements, and 
 
 
 def _parts_of(gradients: Gradients, order: float, scales: list[float]) -> dict[int, Part]:
-    """By piece, for those that have a gradient here. Each carries a loss scale, or 1."""
+    """The `Part` of each piece that has a gradient here. `scales` are their loss scales."""
     maker, pieces = (
         Fingerprinter(gradients.plan.route, gradients.device, order),
         gradients.plan.pieces,
@@ -247,19 +243,19 @@ def _parts_of(gradients: Gradients, order: float, scales: list[float]) -> dict[i
 
 
 def _part(gradient: list[float], weights: list[float], order: float, scale: float) -> Part:
-    norm = norm_from(gradient[POWER], order)
-    count, squares = weights[COUNT], weights[SQUARES]
-    mean_square = weights[SUM] * weights[SUM] / max(count, 1)
+    norm = norm_from(gradient[Column.POWER], order)
+    count, squares = weights[Column.COUNT], weights[Column.SQUARES]
+    mean_square = weights[Column.SUM] * weights[Column.SUM] / max(count, 1)
     return Part(
         norm / scale if order else float(norm > 0),
-        Fingerprint(tuple(gradient[PROJECTIONS]), gradient[SQUARES]),
-        Fingerprint(tuple(weights[PROJECTIONS]), squares),
+        Fingerprint(tuple(gradient[Column.PROJECTIONS]), gradient[Column.SQUARES]),
+        Fingerprint(tuple(weights[Column.PROJECTIONS]), squares),
         is_distinctive=count >= _FEWEST and squares - mean_square > _LEAST_VARIANCE * squares,
     )
 
 
 def _in_a_safe_order(gradients: Gradients) -> Iterator[int]:
-    """Partial gradients are summed by collectives. Those of a mesh come once its ranks agree."""
+    """The pieces' indices. Partial ones need collectives, so they come once their ranks agree."""
     by_mesh: dict[frozenset[int], list[tuple[int, Tensor, Layout]]] = {}
     for index, (piece, grad) in enumerate(
         zip(gradients.plan.pieces, gradients.tensors, strict=True)
@@ -276,7 +272,7 @@ def _in_a_safe_order(gradients: Gradients) -> Iterator[int]:
             for index, grad, layout in waiting
         ]
         topic = f"partial/{min(mesh)}/{hash(tuple(sorted(mesh)))}"
-        if not rendezvous.Rendezvous(topic, _are_alike, len(mesh)).hold(_digest(terms)):
+        if not via_store.StoreGather(topic, _are_alike, len(mesh)).gather(_digest(terms)):
             raise ValueError("the ranks of a mesh have not all passed the same Partial gradients.")
         yield from (index for index, grad, _ in waiting if grad.numel())
 

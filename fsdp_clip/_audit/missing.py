@@ -1,6 +1,7 @@
-"""Find the gradients that a call should have been given, and was not.
+"""Find the gradients that a script's clip should have been given, and was not.
 
-A deliberate subset has nothing else wrong with it. So each sign here starts from what was passed.
+The core refuses such a call of ours where it is sure (see `_core/missing.py`). The audit may also
+voice a doubt, and can afford to search the whole process.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ _NOTHING = Problem("this rank has gradients, but its list has none of them.", ne
 
 
 def with_shards_for_copies(params: list[Any]) -> tuple[list[Any], list[Problem]]:
-    """The parameters that the caller meant."""
+    """The parameters that the caller meant, and the problem if it has passed unsharded copies."""
     units = fully_shard.all_units()
     shards = FullyShard(units).shards_by_copy()
     meant = [shards.get(id(param), param) for param in params]
@@ -62,7 +63,7 @@ def with_shards_for_copies(params: list[Any]) -> tuple[list[Any], list[Problem]]
 
 
 def _hides_a_whole_unit(root: nn.Module, given: set[int]) -> bool:
-    """A filter by `.grad` drops all the copies, and then looks like a deliberate subset."""
+    """Whether a unit's hidden shards are all missing, as they are after a filter by `.grad`."""
     for unit in set(fully_shard.all_units()).intersection(root.modules()):
         shards = FullyShard([unit]).replaced_parameters().values()
         if given.isdisjoint(map(id, shards)) and has_gradients(shards):
@@ -78,24 +79,24 @@ def signs_of_missed(call: ClipCall, params: list[Tensor]) -> Iterator[Problem]:
     elif not params:
         if ProcessParameters().with_gradients():
             yield _USED_UP if call.use is Consumed.UNKNOWN else _NOTHING
-    elif idle := [param for param in params if param.requires_grad and param.grad is None]:
+    elif gradless := [param for param in params if param.requires_grad and param.grad is None]:
         process = ProcessParameters()
-        if not process.is_frozen(idle[0]):
-            yield from _signs_of_a_stale_list(params, idle, process)
+        if not process.is_frozen(gradless[0]):
+            yield from _signs_of_a_stale_list(params, gradless, process)
         elif call.source is None:
             yield _FROZEN
 
 
 def _signs_of_a_stale_list(
-    params: list[Tensor], idle: list[Tensor], process: ProcessParameters
+    params: list[Tensor], gradless: list[Tensor], process: ProcessParameters
 ) -> Iterator[Problem]:
-    """An unused parameter, or an empty shard, has no gradient either. But it is still in use."""
+    """Tell replaced parameters from unused ones and empty shards, which lack gradients too."""
     given, trained = set(map(id, params)), process.in_optimizers
     has_none = not has_gradients(params)
-    replaced = [param for param in idle if id(param) not in process.in_modules]
+    replaced = [param for param in gradless if id(param) not in process.in_modules]
     is_orphaned = has_none and process.in_modules.keys().isdisjoint(given)
     if has_none and trained and trained.keys().isdisjoint(given):  # the old model may be alive
-        replaced = idle
+        replaced = gradless
     others = {key: param for key, param in process.with_gradients().items() if key not in given}
     if any(id(param) in trained for param in replaced):  # unless the optimizer is stale too
         others = {key: param for key, param in others.items() if key not in trained}
@@ -107,7 +108,7 @@ def _signs_of_a_stale_list(
 
 
 class LeftOut:
-    """The model's other parameters that have gradients, as the calls of one clip take theirs."""
+    """The model's other parameters that have gradients. Each call of a clip takes its own off."""
 
     def __init__(self) -> None:
         self._given: set[int] = set()
@@ -128,7 +129,7 @@ class LeftOut:
             self._shapes.pop(key, None)
 
     def signs(self) -> list[Problem]:
-        """A stale list that is filtered by `.grad` shows only in that its old parameters live."""
+        """A stale list that is filtered by `.grad` shows only by its old parameters living on."""
         have_heirs = self._orphans and self._orphans <= Counter(self._shapes.values())
         return [Problem(_MAYBE_STALE)] if have_heirs else []
 

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.nn import utils
 
-from .._core.internals import FullyShardedDataParallel, run_when_traced
-from . import listeners, rendezvous, replacements
+from .._core.internals import HIDING_BACKENDS, FullyShardedDataParallel, run_when_traced
+from . import listeners, replacements, via_store
 from .audit import Audit
-from .call import SCALER_LISTENERS, forget_scalers, hides_gradients
+from .call import SCALER_LISTENERS, forget_scalers
 from .events import (
     LEFT_ALONE,
     REPLACED,
@@ -56,8 +56,10 @@ def patch(*, audit: bool = False) -> Patch:
 
 
 class Patch:
-    def __init__(self, audit: bool, tally: EventLog) -> None:
-        self._audit, self._tally = Audit(_note) if audit else None, tally
+    """One active patch or audit. `undo` ends it, and so does leaving it as a context manager."""
+
+    def __init__(self, audit: bool, log: EventLog) -> None:
+        self._audit, self._log = Audit(_note) if audit else None, log
         if not audit:
             replacements.announce()  # which may refuse, so nothing is replaced before it
         if not _active:
@@ -81,16 +83,16 @@ class Patch:
 
 
 def _install() -> None:
-    homes = [(torch.nn.utils, _CLIP), (torch.nn.utils.clip_grad, _CLIP)]
-    _replace(homes, _clipper(replacements.torch_clip, listeners.torch_clip))
+    owners = [(torch.nn.utils, _CLIP), (torch.nn.utils.clip_grad, _CLIP)]
+    _replace(owners, _clipper(replacements.torch_clip, listeners.torch_clip))
     _replace(
         [(FullyShardedDataParallel, _CLIP)], _clipper(replacements.fsdp1_clip, listeners.fsdp1_clip)
     )
     _undo_steps.append(AfterImport("accelerate.accelerator", _replace_in_accelerate).remove)
     _replace(MEASURE, _measure)
     _replace(SCALE, _scale)
-    for home, name, watch in SCALER_LISTENERS:
-        _replace([(home, name)], watch)
+    for owner, name, watch in SCALER_LISTENERS:
+        _replace([(owner, name)], watch)
     _undo_steps.append(forget_scalers)
     if dist.is_available():
         modules = dist, dist.distributed_c10d, dist.device_mesh
@@ -101,15 +103,15 @@ def _replace_in_accelerate(module: ModuleType) -> None:
     clipper = _clipper(replacements.accelerate_clip, listeners.accelerate_clip)
 
     def clip(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        if hides_gradients(accelerator):
+        if accelerator.distributed_type.name in HIDING_BACKENDS:
             return original(accelerator, *args, **kwargs)
         return clipper(original, accelerator, *args, **kwargs)
 
     _replace([(module.Accelerator, _CLIP)], clip)
 
 
-def _replace(homes: list[tuple[Any, str]], ours: Callable[..., Any]) -> None:
-    """`homes` are the names of one function. `ours` gets that, and then the call's arguments."""
+def _replace(owners: list[tuple[Any, str]], ours: Callable[..., Any]) -> None:
+    """Replace a function under all its names. `ours` gets the original and the arguments."""
 
     @functools.cache  # one object under all its names, or pickle would refuse it
     def replacement_for(original: Any) -> Any:
@@ -121,16 +123,16 @@ def _replace(homes: list[tuple[Any, str]], ours: Callable[..., Any]) -> None:
 
         return replacement
 
-    for home, name in homes:
-        if original := getattr(home, name, None):  # this torch may lack it
-            _undo_steps.append(functools.partial(setattr, home, name, original))
-            setattr(home, name, replacement_for(original))
+    for owner, name in owners:
+        if original := getattr(owner, name, None):  # this torch may lack it
+            _undo_steps.append(functools.partial(setattr, owner, name, original))
+            setattr(owner, name, replacement_for(original))
 
 
-def _clipper(replaced: Callable[..., Any], tap: Callable[..., Any]) -> Callable[..., Any]:
+def _clipper(replaced: Callable[..., Any], listener: Callable[..., Any]) -> Callable[..., Any]:
     def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
         if _active[-1]._audit:
-            return _audited(tap, original, *args, **kwargs)
+            return _audited(listener, original, *args, **kwargs)
         _note_replaced()
         return replaced(*args, **kwargs)
 
@@ -150,12 +152,12 @@ def _scale(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _audited(tap: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
+def _audited(listener: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:
     audit = _active[-1]._audit
     if torch.compiler.is_compiling():  # to look would break the graph
         _give_up_on_compiled()
     elif audit and not audit.is_inside_a_clip:
-        return tap(audit, original, *args, **kwargs)
+        return listener(audit, original, *args, **kwargs)
     return original(*args, **kwargs)
 
 
@@ -166,9 +168,9 @@ def _start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _note(fact: Event) -> None:
+def _note(event: Event) -> None:
     for each in _active:
-        each._tally.note(fact)
+        each._log.note(event)
 
 
 @run_when_traced
@@ -178,14 +180,14 @@ def _note_replaced() -> None:
 
 @run_when_traced
 def _note_left_alone() -> None:
-    tally, fact = _active[-1]._tally, Event(LEFT_ALONE, calling_site())
-    if not tally.has(LEFT_ALONE) and rendezvous.is_first(LEFT_ALONE):
+    log, event = _active[-1]._log, Event(LEFT_ALONE, calling_site())
+    if not log.has(LEFT_ALONE) and via_store.is_first(LEFT_ALONE):
         say(
-            f"fsdp_clip leaves the clip in two calls at {fact.site} alone, as the script may add "
+            f"fsdp_clip leaves the clip in two calls at {event.site} alone, as the script may add "
             "to the norm between them. To check it, pass --audit. To replace it, call "
             "fsdp_clip.clip_grad_norm_(model, max_norm) there."
         )
-    _note(fact)
+    _note(event)
 
 
 @run_when_traced
@@ -195,12 +197,12 @@ def _give_up_on_compiled() -> None:
 
 
 def _sum_up() -> None:
-    """At exit, for a `patch` that was never undone."""
+    """Print the summary at exit, for a `patch` that was never undone."""
     for each in _active:
         if each._audit:
             each._audit.settle()
     if launchers_rank() == 0:
-        say(summary_line(_active[0]._tally.facts()))
+        say(summary_line(_active[0]._log.events()))
 
 
 MEASURE = [(utils, "get_total_norm"), (utils.clip_grad, "_get_total_norm")]
@@ -209,13 +211,18 @@ SCALE = [(utils, "clip_grads_with_norm_"), (utils.clip_grad, "_clip_grads_with_n
 _VARIABLE = "FSDP_CLIP_COMMAND"
 
 
-def patch_children(audit: bool, tally_path: str) -> None:
+def patch_children(audit: bool, log_path: str) -> None:
+    """Reach the Python processes that the script starts, through the environment that they inherit.
+
+    Python runs the first `sitecustomize` on its path. Ours, in `startup/`, calls
+    `patch_this_child`.
+    """
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    os.environ[_VARIABLE] = json.dumps([audit, tally_path])
+    os.environ[_VARIABLE] = json.dumps([audit, log_path])
 
 
 def patch_this_child() -> None:
     if _VARIABLE in os.environ:
-        audit, tally_path = json.loads(os.environ[_VARIABLE])
-        Patch(audit, EventLog(tally_path))
+        audit, log_path = json.loads(os.environ[_VARIABLE])
+        Patch(audit, EventLog(log_path))

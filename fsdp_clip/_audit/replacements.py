@@ -1,4 +1,8 @@
-"""The calls that the patch replaces: what each one means, and what it has to return."""
+"""What the patch puts in the place of each clip, and its checks that all ranks take part.
+
+A patched call communicates where the original may not have. So it is refused if a peer is not
+patched, or does not call.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from .._core.gradients import Gradients, gradients_of
 from .._core.internals import FLATTENED, DTensor, Replicate, run_when_traced
 from .._core.layout import UNSCOPED, Axis, ranks_text, this_rank, world_axis, world_size
 from .._core.model import Model
-from . import rendezvous
+from . import via_store
 from .call import prepared_models, returns_plain_norm
 
 
@@ -79,7 +83,7 @@ def _require_peers_of(gradients: Gradients) -> None:
 
 @run_when_traced
 def _require_a_patched_world() -> None:
-    """A trace cannot tell which groups the call will use."""
+    """Require all ranks to be patched, as a trace cannot tell which groups the call will use."""
     if not _are_all_patched():
         _require_patched(filter(None, [world_axis()]))
 
@@ -88,9 +92,12 @@ _checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _check_filtered_once(selection: Selection) -> None:
-    """Once for each model."""
+    """Raise unless all ranks call with their filtered list of FSDP1's parameters. Once a model.
+
+    torch's clip does not communicate, so a script may leave it out on a rank whose list is empty.
+    """
     params = selection.tensors
-    if not (selection.may_be_filtered and rendezvous.has_peers()):
+    if not (selection.may_be_filtered and via_store.has_peers()):
         return
     if params and not any(FLATTENED in vars(param) for param in params):
         return
@@ -103,7 +110,7 @@ def _check_filtered_once(selection: Selection) -> None:
         if axis.foreign:
             continue
         topic = f"filtered/{min(axis.ranks)}/{axis.size}"
-        if rendezvous.Rendezvous(topic, _count_absent, axis.size).hold(None) and looks_filtered:
+        if via_store.StoreGather(topic, _count_absent, axis.size).gather(None) and looks_filtered:
             raise ValueError(
                 "These parameters are FSDP1 shards, and not all ranks have passed theirs. Call the "
                 "clip on every rank, also with an empty list."
@@ -125,25 +132,25 @@ _by_world: weakref.WeakKeyDictionary[Any, _PatchedRanks] = weakref.WeakKeyDictio
 
 
 def announce() -> None:
-    """As early as there is a store, so that a rank which is merely slow is never refused."""
-    if rendezvous.has_peers() and dist.group.WORLD not in _by_world:
-        store = rendezvous.job_store("patched")
+    """Tell the store that this rank is patched, so early that a slow rank is never refused."""
+    if via_store.has_peers() and dist.group.WORLD not in _by_world:
+        store = via_store.job_store("patched")
         _by_world[dist.group.WORLD] = _PatchedRanks({this_rank()})
         if store.add(str(this_rank()), 1) == 1:
             store.add("count", 1)
 
 
 def _are_all_patched() -> bool:
-    """From then on, a call need not find out who its peers are."""
-    if not rendezvous.has_peers():
+    """Whether all ranks are known to be patched, so that a call need not find out its peers."""
+    if not via_store.has_peers():
         return True
     announce()
     return len(_by_world[dist.group.WORLD].patched) == world_size()
 
 
 def _require_patched(axes: Iterable[Axis]) -> None:
-    """Call it only if not `are_all_known`."""
-    known, store = _by_world[dist.group.WORLD], rendezvous.job_store("patched")
+    """Raise unless the ranks along `axes` are patched. Call it only if not `_are_all_patched`."""
+    known, store = _by_world[dist.group.WORLD], via_store.job_store("patched")
     wanted = {rank for axis in axes if not axis.foreign for rank in axis.ranks}
 
     def are_patched() -> bool:
@@ -157,10 +164,10 @@ def _require_patched(axes: Iterable[Axis]) -> None:
     known.spare_looks -= 1
     if wanted <= known.patched and known.spare_looks < 0:
         return
-    if not rendezvous.wait_until(are_patched, rendezvous.PATIENCE):
+    if not via_store.wait_until(are_patched, via_store.PATIENCE):
         missing = [rank for rank in wanted if not store.check([str(rank)])]
         raise RuntimeError(
-            f"The clip is patched on this rank, but not on {ranks_text(missing)}, so their collectives "
-            "would not match. Start every rank with `python -m fsdp_clip`, or call "
+            f"The clip is patched on this rank, but not on {ranks_text(missing)}, so their "
+            "collectives would not match. Start every rank with `python -m fsdp_clip`, or call "
             "fsdp_clip.patch() on each of them."
         )

@@ -1,4 +1,4 @@
-"""From all ranks' holdings: which of them are copies of each other, and what the true norm is.
+"""From all ranks' summaries: which ranks hold copies of each other, and what the true norm is.
 
 A team is the ranks that the parameters' own groups join. Under DDP, each rank is a team by itself.
 Beyond that, only the fingerprints tell replicas from pipeline stages.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .summary import Fingerprint, Part, PartGroup, RankRange, RankSummary, norm_of
+from .summary import CompactAxis, Fingerprint, Part, PartGroup, RankSummary, norm_of
 
 _T = TypeVar("_T")
 Pair = tuple[int, int]  # of ranks
@@ -38,21 +38,21 @@ class Replicas:
         is_short: Some group has ranks that have passed nothing on it.
     """
 
-    def __init__(self, holdings: list[RankSummary], order: float) -> None:
+    def __init__(self, summaries: list[RankSummary], order: float) -> None:
         self._order = order
         self._sections = [
             (each.rank, section, [_Held(each.rank, part) for part in section.parts])
-            for each in holdings
+            for each in summaries
             for section in each.sections
         ]
-        members: dict[RankRange, set[int]] = defaultdict(set)
+        members: dict[CompactAxis, set[int]] = defaultdict(set)
         for rank, section, _ in self._sections:
-            for line in section.place.lines:
-                members[line].add(rank)
-        self.is_short = any(len(ranks) < line.size for line, ranks in members.items())
-        self.team_of = _teams([each.rank for each in holdings], members.values())
+            for axis in section.place.axes:
+                members[axis].add(rank)
+        self.is_short = any(len(ranks) < axis.size for axis, ranks in members.items())
+        self.team_of = _teams([each.rank for each in summaries], members.values())
         self._by_weights = self._sort_parts()
-        self.total, self.within = self._total(), self._within(holdings)
+        self.total, self.within = self._total(), self._within(summaries)
 
     def _sort_parts(self) -> list[list[_Held]]:
         """Give each part its kind. Returns the parts that have equal weights."""
@@ -71,32 +71,33 @@ class Replicas:
         return by_weights
 
     def _total(self) -> float:
-        """Two parameters of one rank may be equal too, as two biases that start at 0 are."""
+        """The norm in which copies count once, but equal parts of one rank, as zero biases, all."""
         by_kind: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for each in (each for alike in self._by_weights for each in alike):
             by_kind[each.kind][each.rank].append(each.part.norm)
         fullest = (max(by_rank.values(), key=len) for by_rank in by_kind.values())
         return norm_of((norm for norms in fullest for norm in norms), self._order)
 
-    def _within(self, holdings: list[RankSummary]) -> dict[int, float]:
+    def _within(self, summaries: list[RankSummary]) -> dict[int, float]:
+        """For each rank, the norm over its own team."""
         sizes = Counter(self.team_of.values())
         norms: dict[int, list[float]] = defaultdict(list)
         shares: dict[int, list[float]] = defaultdict(list)
         for rank, section, _ in self._sections:
             team, place = self.team_of[rank], section.place
             if place.split:
-                size = max(sizes[team], math.prod(line.size for line in place.lines))
+                size = max(sizes[team], math.prod(axis.size for axis in place.axes))
                 norms[team].append(norm_of((part.norm for part in section.parts), self._order))
-                shares[team].append(math.prod(line.size for line, _ in place.split) / size)
+                shares[team].append(math.prod(axis.size for axis, _ in place.split) / size)
         sharded = {team: [norm_of(norms[team], self._order, shares[team])] for team in norms}
         within = {}
-        for each in holdings:
+        for each in summaries:
             own = [part.norm for s in each.sections if not s.place.split for part in s.parts]
             within[each.rank] = norm_of(own + sharded.get(self.team_of[each.rank], []), self._order)
         return within
 
     def unsynced(self) -> Pair | None:
-        """Replicas whose gradients differ. Their teams hold equal weights, and so do they."""
+        """Two ranks that hold equal weights, in teams that do too, but have different gradients."""
         prints: dict[int, list[Fingerprint]] = defaultdict(list)
         for rank, section, _ in self._sections:
             prints[self.team_of[rank]] += [part.weights for part in section.parts]
@@ -107,42 +108,42 @@ class Replicas:
         comparable: dict[Hashable, list[tuple[Fingerprint, list[_Held]]]] = defaultdict(list)
         for rank, section, held in self._sections:
             if held:
-                copied = tuple((line.stride, line.size) for line in section.place.copied)
+                copied = tuple((axis.stride, axis.size) for axis in section.place.copied)
                 key = family_of[self.team_of[rank]], section.place.shard, copied
                 comparable[key].append((Fingerprint.of_all(p.weights for p in section.parts), held))
-        return _first_unlike(
+        return _first_differing(
             [each for _, held in replicas for each in held]
             for sections in comparable.values()
             for replicas in _clusters(sections, lambda pair: pair[0], _WEIGHTS)
         )
 
     def partly_unsynced(self) -> Pair | None:
-        """Ranks that have some weights in common, with unlike gradients."""
-        return _first_unlike(alike for alike in self._by_weights if alike[0].part.is_distinctive)
+        """Ranks that have some weights in common, with different gradients."""
+        return _first_differing(alike for alike in self._by_weights if alike[0].part.is_distinctive)
 
-    def unlike_replicas(self) -> Pair | None:
+    def differing_replicas(self) -> Pair | None:
         """Ranks that the parameters call replicas, and that hold other weights or gradients."""
-        by_line: dict[Hashable, list[_Held]] = defaultdict(list)
+        by_axis: dict[Hashable, list[_Held]] = defaultdict(list)
         for _, section, held in self._sections:
-            for line in section.place.copied:
-                by_line[line] += held
-        return _first_unlike(by_line.values())
+            for axis in section.place.copied:
+                by_axis[axis] += held
+        return _first_differing(by_axis.values())
 
-    def unlike_lists(self) -> Pair | None:
+    def differing_lists(self) -> Pair | None:
         """Ranks that share a mesh, but have not passed the same gradients on it."""
         seen: dict[Hashable, tuple[int, PartGroup]] = {}
         for rank, section, _ in self._sections:
-            shape = tuple((line.stride, line.size) for line in section.place.lines)
-            for line, _ in section.place.split:
+            shape = tuple((axis.stride, axis.size) for axis in section.place.axes)
+            for axis, _ in section.place.split:
                 first, other = seen.setdefault(
-                    (line, shape, len(section.place.split)), (rank, section)
+                    (axis, shape, len(section.place.split)), (rank, section)
                 )
                 if other.listing != section.listing:
                     return first, rank
         return None
 
 
-def _first_unlike(groups: Iterable[list[_Held]]) -> Pair | None:
+def _first_differing(groups: Iterable[list[_Held]]) -> Pair | None:
     """Two ranks that hold other kinds of parts within one of the groups."""
     for group in groups:
         kinds: dict[int, list[int]] = defaultdict(list)

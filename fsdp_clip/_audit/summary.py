@@ -13,7 +13,7 @@ from .._core.layout import Axis, Layout
 MOST_PARTS = 32  # in a section. A larger model's gradients are added up by their shapes.
 
 
-class RankRange(NamedTuple):
+class CompactAxis(NamedTuple):
     """An axis, without the list of its ranks."""
 
     first: int
@@ -22,13 +22,13 @@ class RankRange(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def range_of(axis: Axis) -> RankRange:
+def compact(axis: Axis) -> CompactAxis:
     first, *others = sorted(axis.ranks)
-    return RankRange(first, others[0] - first if others else 1, axis.size)
+    return CompactAxis(first, others[0] - first if others else 1, axis.size)
 
 
 class Fingerprint(NamedTuple):
-    """It moves by about as much as its tensor does. See Note [Witnesses]."""
+    """A short form that moves by about as much as its tensor does. See Note [Fingerprints]."""
 
     projections: tuple[float, ...]
     squares: float
@@ -52,27 +52,27 @@ class Part(NamedTuple):
 class MeshPosition(NamedTuple):
     """Where a rank lies within a layout."""
 
-    split: tuple[tuple[RankRange, int], ...]  # with its position along each
-    copied: tuple[RankRange, ...]
+    split: tuple[tuple[CompactAxis, int], ...]  # with its position along each
+    copied: tuple[CompactAxis, ...]
 
     @classmethod
     def within(cls, layout: Layout) -> MeshPosition:
-        split = tuple((range_of(axis), axis.position) for axis in layout.split)
+        split = tuple((compact(axis), axis.position) for axis in layout.split)
         others = (axis for axis in layout.axes if axis not in layout.split and not axis.foreign)
-        return cls(split, tuple(map(range_of, others)))
+        return cls(split, tuple(map(compact, others)))
 
     @property
-    def lines(self) -> list[RankRange]:
-        return [*(line for line, _ in self.split), *self.copied]
+    def axes(self) -> list[CompactAxis]:
+        return [*(axis for axis, _ in self.split), *self.copied]
 
     @property
     def shard(self) -> tuple[tuple[int, int, int], ...]:
         """Equal on the ranks that would hold the same shard, if they held the same parameter."""
-        return tuple((line.stride, line.size, position) for line, position in self.split)
+        return tuple((axis.stride, axis.size, position) for axis, position in self.split)
 
 
 class PartGroup(NamedTuple):
-    """All that lies in one place."""
+    """All the parts that have one `MeshPosition`."""
 
     place: MeshPosition
     parts: list[Part]
@@ -80,7 +80,7 @@ class PartGroup(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Something that is amiss beside the norm."""
+    """Something that is wrong with a call, beside its norm."""
 
     cause: str
     cure: str | None = None  # None if it is to call fsdp_clip, and empty if there is none to name
@@ -90,6 +90,8 @@ class Problem(NamedTuple):
 
 @dataclass
 class RankSummary:
+    """What one rank has seen of one clip."""
+
     rank: int
     name: str
     site: str
@@ -101,15 +103,15 @@ class RankSummary:
 
     norm: float = math.nan  # that the script has clipped by
     # A DTensor's norm may be a term: of a norm of this order, along each of these lines.
-    terms: tuple[tuple[RankRange, float], ...] = ()
+    terms: tuple[tuple[CompactAxis, float], ...] = ()
     error: str | None = None  # that the clipper has raised
-    blindness: str | None = None  # why the audit could not look
-    findings: list[Problem] = field(default_factory=list)
+    failure_to_look: str | None = None  # why the audit could not look
+    problems: list[Problem] = field(default_factory=list)
     left_out: int = 0  # parameters of the same model that have gradients
 
     # Should the norm be off:
     cause: str | None = None  # the likeliest one in the layout
-    excuse: str | None = None  # why the script may be right all the same
+    caveat: str | None = None  # why the script may be right all the same
     is_16_bit: bool = False
     loss_scale: float = 1.0  # that the gradients still carry, and `sections` do not
     is_patchable: bool = False
@@ -135,7 +137,7 @@ def norm_of(norms: Iterable[float], order: float, shares: Iterable[float] | None
 
 
 def bounded(parts: list[tuple[tuple[int, ...], Part]], order: float) -> list[Part]:
-    """`parts` come with their shapes, which keep experts apart from the layers that are shared."""
+    """At most `MOST_PARTS` parts, merged by shape, which keeps experts apart from the rest."""
     if len(parts) <= MOST_PARTS:
         return [part for _, part in parts]
     alike: dict[int, list[Part]] = {}

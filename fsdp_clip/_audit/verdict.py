@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._core.layout import ranks_text, world_size
 from .replicas import Replicas
-from .summary import Problem, RankRange, RankSummary, norm_of
+from .summary import CompactAxis, Problem, RankSummary, norm_of
 
 _NORM_TOLERANCE = 0.02
 _CALL = "fsdp_clip.clip_grad_norm_(model, max_norm)"
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     site: str
     text: str  # the report, or why there is none
     token: str  # tells it from every other verdict
-    speaker: int | None = 0  # the rank that is to print it
+    printer: int | None = 0  # the rank that is to print it
     expects_more: bool = False
 
 
@@ -40,46 +40,51 @@ def report(word: str, site: str, *lines: str) -> Verdict:
     return Verdict(word, site, f"fsdp_clip audit: {word}. {text}", uuid.uuid4().hex)
 
 
-def judge(holdings: list[RankSummary], absent: int) -> Verdict:
-    """`absent` ranks have not made the call."""
-    holdings = sorted(holdings, key=lambda each: each.rank)
-    speaker = max(holdings, key=lambda each: each.round)
-    verdict = _Case(holdings, absent).verdict()
-    expects_more = any(each.expects_more for each in holdings)
-    return verdict._replace(speaker=speaker.rank, expects_more=expects_more)
+def judge(summaries: list[RankSummary], absent: int) -> Verdict:
+    """The verdict on one clip. `absent` is the number of ranks that have not made the call."""
+    summaries = sorted(summaries, key=lambda each: each.rank)
+    printer = max(summaries, key=lambda each: each.round)
+    verdict = _Case(summaries, absent).verdict()
+    expects_more = any(each.expects_more for each in summaries)
+    return verdict._replace(printer=printer.rank, expects_more=expects_more)
 
 
 class _Case:
-    def __init__(self, holdings: list[RankSummary], absent: int) -> None:
-        self._holdings, self._absent = holdings, absent
-        self._filled = [each for each in holdings if each.parts]
-        self._first = (self._filled or holdings)[0]
+    """The evidence on one clip, and the reasoning from it to a verdict."""
+
+    def __init__(self, summaries: list[RankSummary], absent: int) -> None:
+        self._summaries, self._absent = summaries, absent
+        self._filled = [each for each in summaries if each.parts]
+        self._first = (self._filled or summaries)[0]
         self._call = f"{self._first.name} at {self._first.site}"
-        self._findings = list(dict.fromkeys(f for each in holdings for f in each.findings))
+        self._problems = list(dict.fromkeys(f for each in summaries for f in each.problems))
         parts = [part for each in self._filled for part in each.parts]
         self._is_finite = all(math.isfinite(part.norm + part.weights.squares) for part in parts)
-        self._copies = Replicas(holdings if self._is_finite else [], self._first.order)
+        self._copies = Replicas(summaries if self._is_finite else [], self._first.order)
         total, within = self._copies.total, self._copies.within.values()
         self._has_others = bool(absent) or any(norm and not _match(norm, total) for norm in within)
 
     def verdict(self) -> Verdict:
-        if missed := next((each for each in self._findings if each.is_certain), None):
+        if missed := next((each for each in self._problems if each.is_certain), None):
             return self._on_missed_gradients(missed)
         if obstacle := self._obstacle():
             return self._report("unsure", f"{self._call} cannot be checked here.", obstacle)
         if not self._copies.total:
             return self._without_a_norm()
-        if failed := next((each for each in self._holdings if each.error), None):
+        if failed := next((each for each in self._summaries if each.error), None):
             return self._on_an_error(failed)
         return self._on_the_norm()
 
     def _obstacle(self) -> Problem | None:
-        if cause := next((each.blindness for each in self._holdings if each.blindness), None):
+        """Why the clip cannot be judged, if it cannot."""
+        if cause := next(
+            (each.failure_to_look for each in self._summaries if each.failure_to_look), None
+        ):
             return Problem(cause, cure="")
         if len({each.order for each in self._filled}) > 1:
-            return Problem("the ranks take norms of unlike orders.", cure="")
-        # A list of FSDP1's shards that is filtered by `.grad` may be empty, and name no group.
-        is_made_up_for = not self._absent and any(not each.sections for each in self._holdings)
+            return Problem("the ranks take norms of different orders.", cure="")
+        # A list of FSDP1's shards that is filtered by `.grad` may be empty, and show no group.
+        is_made_up_for = not self._absent and any(not each.sections for each in self._summaries)
         lacks_shards = self._copies.is_short and not is_made_up_for
         if lacks_shards or (self._absent and not self._copies.total):
             return Problem(
@@ -89,7 +94,7 @@ class _Case:
         return None
 
     def _without_a_norm(self) -> Verdict:
-        if doubt := next((each for each in self._findings if not each.needs_a_norm), None):
+        if doubt := next((each for each in self._problems if not each.needs_a_norm), None):
             return self._report("unsure", f"{self._call} may miss gradients.", doubt)
         reason = "the gradients were 0" if self._is_finite else "the gradients were not finite"
         reason = reason if self._filled else "it saw no gradient"
@@ -106,7 +111,7 @@ class _Case:
 
     def _on_missed_gradients(self, missed: Problem) -> Verdict:
         head = f"{self._call} misses gradients."
-        failed = any(each.error for each in self._holdings)
+        failed = any(each.error for each in self._summaries)
         if self._copies.total and not (failed or self._obstacle()):
             norms = self._norms_in_use()
             rank = min(norms, key=norms.__getitem__)
@@ -136,8 +141,8 @@ class _Case:
             head = f"{theirs} The replicas are not synced."
             return self._report("wrong", head, Problem(cause, _SYNC, is_certain=True))
         if not is_right and (low or not self._has_others):
-            if excuse := self._excuse():
-                return self._report("unsure", head, Problem(excuse, cure=""))
+            if caveat := self._caveat():
+                return self._report("unsure", head, Problem(caveat, cure=""))
             return self._report("wrong", head, self._why_it_is_off(norms[worst]))
         if doubt := self._doubt(is_right):
             return self._report("unsure", head, doubt)
@@ -149,7 +154,7 @@ class _Case:
 
     def _notes(self) -> Iterator[str]:
         """What a right norm may hide, and only the script's author can judge."""
-        if left_out := max(each.left_out for each in self._holdings):
+        if left_out := max(each.left_out for each in self._summaries):
             yield (
                 f"it leaves out {left_out} of the model's parameters that have gradients. That is "
                 "right only if you mean it to."
@@ -158,11 +163,11 @@ class _Case:
             yield _START_ALIKE.format(ranks, "some ")
 
     def _norms_in_use(self) -> dict[int, float]:
-        """By rank. That of an empty stage scales nothing, so it does not matter."""
-        norms = {each.rank: each.norm for each in self._holdings}
-        for depth in range(max(len(each.terms) for each in self._holdings)):
-            along: dict[tuple[RankRange, float], list[int]] = defaultdict(list)
-            for each in self._holdings:
+        """The norm by which each rank has clipped. Empty stages, which scale nothing, have none."""
+        norms = {each.rank: each.norm for each in self._summaries}
+        for depth in range(max(len(each.terms) for each in self._summaries)):
+            along: dict[tuple[CompactAxis, float], list[int]] = defaultdict(list)
+            for each in self._summaries:
                 if depth < len(each.terms):
                     along[each.terms[depth]].append(each.rank)
             for (_, order), ranks in along.items():
@@ -174,18 +179,18 @@ class _Case:
         }
 
     def _is_below_its_own(self, rank: int, norm: float) -> bool:
-        """No other stage could explain that."""
+        """Whether `norm` is below that of the rank's team, which no other stage could explain."""
         own = self._copies.within[rank]
         return self._first.order > 0 and not math.inf > norm >= own * (1 - _NORM_TOLERANCE)
 
-    def _excuse(self) -> str | None:
-        last = max(each.round for each in self._holdings)
-        if any(each.expects_more and each.round < last for each in self._holdings):
+    def _caveat(self) -> str | None:
+        last = max(each.round for each in self._summaries)
+        if any(each.expects_more and each.round < last for each in self._summaries):
             return "some ranks may have had more calls to make with this norm."
-        return next((each.excuse for each in self._filled if each.excuse), None)
+        return next((each.caveat for each in self._filled if each.caveat), None)
 
     def _why_it_is_off(self, norm: float) -> Problem:
-        cause = next((each.cause for each in self._holdings if each.cause), None)
+        cause = next((each.cause for each in self._summaries if each.cause), None)
         scale = self._first.loss_scale
         if scale != 1:
             scaled = f"the gradients still carry the loss scale of {scale:g}."
@@ -201,27 +206,28 @@ class _Case:
             if norm < self._copies.total:
                 return Problem("that norm leaves out some of these gradients, or of their shards.")
             return Problem("that norm counts some gradients twice, or some that no call scales.")
-        if any(each.is_16_bit for each in self._holdings):
+        if any(each.is_16_bit for each in self._summaries):
             return Problem("it adds up in 16 bits, where the sum overflows or loses its precision.")
         return Problem(
             "it adds up in float32, which loses precision or overflows on large tensors."
         )
 
     def _doubt(self, is_right: bool) -> Problem | None:
+        """Why a norm that may be right does not earn an `ok`, if it does not."""
         copies = self._copies
-        if self._findings:
-            return self._findings[0]
+        if self._problems:
+            return self._problems[0]
         if self._absent:
             return Problem(
                 f"{self._absent} of the ranks did not make this call. If they hold replicas, they "
                 "are not clipped. If they hold other stages, this norm may leave them out.",
                 cure="",
             )
-        if ranks := copies.unlike_lists():
+        if ranks := copies.differing_lists():
             return Problem(
                 f"ranks {ranks[0]} and {ranks[1]} have passed other gradients on one mesh."
             )
-        if ranks := copies.unlike_replicas():
+        if ranks := copies.differing_replicas():
             return Problem(
                 f"the parameters say that ranks {ranks[0]} and {ranks[1]} hold replicas, but their "
                 "weights or gradients differ.",
@@ -239,21 +245,21 @@ class _Case:
         return None
 
     def _cure(self) -> str:
-        advice = next((each.advice for each in self._holdings if each.advice), "")
-        is_patchable = all(each.is_patchable for each in self._holdings)
+        advice = next((each.advice for each in self._summaries if each.advice), "")
+        is_patchable = all(each.is_patchable for each in self._summaries)
         if is_patchable and not self._has_others:
             return f"Run the same command without --audit, or call {_CALL}.{advice}"
-        may_have_others = self._has_others or (len(self._holdings) > 1 and not self._filled)
+        may_have_others = self._has_others or (len(self._summaries) > 1 and not self._filled)
         return f"In its place, call {_CALL}.{advice}" + (f" {_OTHERS}" if may_have_others else "")
 
-    def _report(self, word: str, head: str, finding: Problem | None = None) -> Verdict:
+    def _report(self, word: str, head: str, problem: Problem | None = None) -> Verdict:
         lines = []
-        if finding:
-            is_a_guess = word == "wrong" and not finding.is_certain
-            cure = self._cure() if finding.cure is None else finding.cure
-            lines = [f"{'Likely cause' if is_a_guess else 'Cause'}: {finding.cause}"]
+        if problem:
+            is_a_guess = word == "wrong" and not problem.is_certain
+            cure = self._cure() if problem.cure is None else problem.cure
+            lines = [f"{'Likely cause' if is_a_guess else 'Cause'}: {problem.cause}"]
             lines += [f"Cure: {cure}"] if cure else []
-        covered = f"Covered: {ranks_text(each.rank for each in self._holdings)} of {world_size()}."
+        covered = f"Covered: {ranks_text(each.rank for each in self._summaries)} of {world_size()}."
         return report(word, self._first.site, head, *lines, covered)
 
 

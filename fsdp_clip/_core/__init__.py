@@ -1,4 +1,4 @@
-"""The engine: find the plan, fetch the gradients, measure them, and scale them.
+"""What every call runs through: model -> plan -> gradients -> norms -> scale.
 
 Note [Invariants]
   1. A plan keeps no parameter, gradient, module, mesh or group alive. No tensor of the user's

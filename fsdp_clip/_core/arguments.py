@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Check the arguments of a public call, and bring them into one form."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def as_number(value: Any, name: str) -> float:
 
 
 def real_number(value: Any, name: str) -> float:
-    """For a rule's option, which goes into tensor arithmetic as it is. There text would fail."""
+    """Like `as_number`, but it refuses text. A rule uses its options as they were given."""
     if not isinstance(value, (numbers.Real, Tensor)):
         raise TypeError(f"{name} must be a number, not {value!r}. Convert it with float().")
     return as_number(value, name)
@@ -39,6 +39,7 @@ def non_negative(value: Any, name: str) -> float:
 
 
 def is_flag(value: Any) -> bool:
+    """Whether `value` is a bool, of Python or of NumPy."""
     return type(value).__name__ in ("bool", "bool_")  # Python's and NumPy's
 
 
@@ -56,7 +57,7 @@ def norm_order(norm_type: Any) -> float:
 
 
 def as_scalar(tensor: Tensor, name: str) -> Tensor:
-    """A plain 0-dim tensor of the same value."""
+    """A tensor of one element as a plain 0-dim tensor."""
     if tensor.numel() != 1:
         raise ValueError(
             f"{name} must be a number or a 0-dim tensor, but has shape {tuple(tensor.shape)}."
@@ -65,7 +66,7 @@ def as_scalar(tensor: Tensor, name: str) -> Tensor:
 
 
 def norm_limit(max_norm: float | Tensor | None) -> float | Tensor:
-    """`max_norm`, checked wherever that costs no host sync."""
+    """`max_norm` as a float, or as a tensor if reading it would cost a host sync."""
     if type(max_norm) is float and max_norm >= 0:
         return max_norm
     if max_norm is None:
@@ -94,11 +95,11 @@ Parameters = Tensor | nn.Module | Optimizer | Mapping[str, Any] | Iterable["Para
 
 
 class Selection:
-    """What the caller passed, sorted into modules, optimizers and tensors.
+    """The `parameters` argument, sorted into modules, optimizers and tensors.
 
     Args:
-        as_modules: Let a `module.parameters()` stand for its module, which knows more and is
-            faster to read. That generator is left unread. All others are read to their end.
+        as_modules: Take a `module.parameters()` for its module, which tells more and is faster to
+            read. That generator is left unread. All others are read to their end.
 
     Attributes:
         roots: The modules, each once.
@@ -119,7 +120,7 @@ class Selection:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those that came without a module. An optimizer may have gained some since last time."""
+        """The parameters that came without a module. Optimizers are read anew each time."""
         if self.optimizers:
             return [*self.bare_tensors, *parameters_in(self.optimizers)]
         return self.bare_tensors
@@ -172,7 +173,7 @@ def has_gradients(params: Iterable[Tensor]) -> bool:
 
 
 def module_behind(given: Any) -> nn.Module | None:
-    """The module of a `module.parameters()` that has not been started, and will yield them all."""
+    """The module, if `given` is its untouched `parameters()` and will yield them all."""
     if not isinstance(given, GeneratorType) or given.gi_frame is None:
         return None
     if given.gi_code is not nn.Module.parameters.__code__:
@@ -189,7 +190,7 @@ Holders = tuple[int, ...]  # the places, among some modules, of those that hold 
 
 
 class Factors(NamedTuple):
-    """The argument, checked. It holds modules, so it must not outlive the call."""
+    """The `multiply_by` argument. It holds modules, so it must not outlive the call."""
 
     of_all: Sequence[float | Tensor] = ()  # at most one
     of_modules: Sequence[float | Tensor] = ()
@@ -213,7 +214,7 @@ class Factors(NamedTuple):
         return cls(of_all, [_checked_factor(given[module]) for module in parts], parts)
 
     def by_slot(self, holders: Sequence[Holders], device: torch.device) -> Tensor:
-        """The product for each slot, or a 0-dim one if that is the same for all."""
+        """The product of the factors for each slot, or a 0-dim tensor if all have the same."""
         (common,) = self.of_all or [1.0]
         if not self.of_modules:
             return _as_tensor(common, device)
@@ -227,7 +228,7 @@ class Factors(NamedTuple):
 
 
 def _checked_factor(value: Any) -> float | Tensor:
-    """A tensor is not read, as that would sync, and might raise on one rank alone."""
+    """Check a number's value, but only a tensor's shape: reading it would sync with the host."""
     if isinstance(value, Tensor) and not value.is_complex():
         return as_scalar(value, "multiply_by")
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -251,7 +252,7 @@ def _as_tensor(value: float | Tensor, device: torch.device) -> Tensor:
 
 
 def _as_vector(values: list[float | Tensor], device: torch.device) -> Tensor:
-    """All the numbers take one upload."""
+    """The values in one tensor. All the Python numbers among them take one upload."""
     plain = [1.0 if isinstance(value, Tensor) else value for value in values]
     vector = devices.upload(plain, device, devices.widest(device))
     for place, value in enumerate(values):

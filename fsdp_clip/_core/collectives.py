@@ -1,4 +1,4 @@
-"""The collectives on tensors, and the device on which a group carries them."""
+"""Communication beside the norm's own all-reduce, and the device on which a group carries it."""
 
 from __future__ import annotations
 
@@ -72,12 +72,12 @@ class Peers:
 def device_for(
     axis: Axis, home: torch.device, known_type: str | None, index: int | None
 ) -> torch.device:
-    """Where a tensor from `home` has to be for the group of `axis` to carry it.
+    """The device to which a tensor on `home` must move for the group of `axis` to carry it.
 
     A group such as "cpu:gloo,cuda:nccl" picks its backend by the tensor. There the choice cannot
     rest on `home`, or two ranks would wait for each other in different backends. It rests on
-    `known_type`, which all ranks know alike, and else falls on the accelerator. `index` is as for
-    `own_device`.
+    `known_type`, which is the same on all ranks, and else falls on the accelerator. `index` is as
+    for `own_device`.
     """
     backends = dict(axis.backends)
     if len(set(backends.values())) > 1:
@@ -106,7 +106,10 @@ def own_device(axis: Axis | None, device_type: str, index: int | None) -> torch.
 
 
 def reduce_terms(terms: Tensor, hop: Hop, operation: str) -> Tensor:
-    """Complete a Partial reduction of the 1-D `terms`, which may be overwritten."""
+    """All-reduce the 1-D `terms`, which may be overwritten, by "sum", "avg", "max" or "min".
+
+    A backend's MAX may drop a NaN, so NaNs travel as flags of their own.
+    """
     (axis, device), home, length = hop, terms.device, terms.numel()
     if operation in ("sum", "avg"):
         terms = move(terms, device)
@@ -128,7 +131,7 @@ def _all_gather(local: Tensor, axis: Axis) -> Tensor:
 
 
 def _all_have(mine: set[_T], hop: Hop) -> bool:
-    """Whether all ranks have the same items, as they mostly do. That takes two numbers."""
+    """Whether all ranks have the same items, as they mostly do. This all-reduces two numbers."""
     (axis, device), digest = hop, _digest(mine)
     bounds = move(torch.tensor([digest, -digest], device=CPU), device)
     dist.all_reduce(bounds, dist.ReduceOp.MAX, axis.group)
@@ -136,10 +139,10 @@ def _all_have(mine: set[_T], hop: Hop) -> bool:
 
 
 def _others_items(mine: set[_T], hop: Hop) -> set[_T]:
-    """The ranks compare digests, and of those that have the same items only one sends them.
+    """The items that other ranks have. Of the ranks that have the same ones, only one sends them.
 
-    Unlike sets may still overlap, as those of two ranks with different experts do. So a few send
-    at a time, from all over the group, and the others then leave out what has been sent.
+    Different sets may still overlap, as those of two ranks with different experts do. So a few
+    ranks send at a time, from all over the group, and the others then leave out what has been sent.
     """
     axis, device = hop
     heard: set[_T] = set()
@@ -167,7 +170,7 @@ def _digest(items: set[_T]) -> int:
 
 
 def _exchange(data: bytes, sizes: dict[int, int], hop: Hop) -> list[bytes]:
-    """The `data` of the ranks at some places of the group, without padding to the longest."""
+    """The `data` of the ranks at the positions in `sizes`, without padding to the longest."""
     axis, device = hop
     own = axis.group.rank()
     parts = [data if place == own else bytes(size) for place, size in sizes.items()]

@@ -20,7 +20,7 @@ from .search import modules_in
 def describe(
     model: Model, moved: Mapping[int, Any] | None = None, checked: bool = True
 ) -> list[Piece]:
-    """The pieces in the model's order, and those of outsiders last.
+    """The model's pieces, in its own order, with those of unclipped parameters last.
 
     Args:
         moved: By position, the specs of gradients that are placed unlike their parameters.
@@ -56,16 +56,16 @@ def module_layouts(model: Model) -> list[Layout]:
 
     A rank whose marked module holds no expert must still join those whose modules do.
     """
-    distinct = dict.fromkeys(marks.in_force(home.marks) for home in model.homes.values())
+    distinct = dict.fromkeys(marks.in_force(info.marks) for info in model.infos.values())
     wrapped = [layout for wrapper in model.wrappers for layout in wrapper.layouts()]
     return [*wrapped, *(marks.apply(REPLICA, own) for own in distinct if own)]
 
 
 def layouts_around(model: Model, measures: bool) -> list[Layout]:
-    """For a list, all the layouts of its models that have marks or FSDP1.
+    """For a list, all the layouts of the models around it that have marks or FSDP1.
 
-    Only some ranks hold an idle expert, or a part of a parameter of FSDP1. So a filter by `.grad`
-    leaves the ranks with unlike lists, and yet they must make the same all-reduces.
+    Only some ranks hold an idle expert, or a part of an FSDP1 parameter. So a filter by `.grad`
+    leaves the ranks with different lists, and yet they must make the same all-reduces.
     """
     if model.selection.roots and not model.tensors:
         return []
@@ -87,11 +87,11 @@ def unmarked_pieces(model: Model) -> list[Piece]:
 
     Wrappers are read first, and claim their parameters. The rest go by their own types.
     """
-    homes, layouts = model.all_homes, LayoutReader()
+    infos, layouts = model.all_infos, LayoutReader()
     unclaimed = {id(param): position for position, param in enumerate(model.parameters)}
     pieces = []
     for wrapper in model.wrappers:
-        pieces += wrapper.claim(unclaimed, homes, layouts)
+        pieces += wrapper.claim(unclaimed, infos, layouts)
     addresses = _addresses(model)
     for piece in pieces:
         if piece.span is None and (key := id(model.parameters[piece.position])) in addresses:
@@ -105,11 +105,11 @@ def unmarked_pieces(model: Model) -> list[Piece]:
             pieces.append(Piece(position, name, owner, layouts.of(model.specs[position]), own))
 
     # bitsandbytes also leaves a weight's `quant_state` on its module, as sharding loses it.
-    packing = {id(module) for module in homes if module.__dict__.get("quant_state") is not None}
+    packing = {id(module) for module in infos if module.__dict__.get("quant_state") is not None}
     for piece in pieces:
         piece.is_packed = piece.owner in packing and piece.name.rpartition(".")[2] == "weight"
 
-    order = {id(module): index for index, module in enumerate(model.homes)}
+    order = {id(module): index for index, module in enumerate(model.infos)}
     pieces.sort(key=lambda p: (p.position >= model.own_count, order.get(p.owner, len(order))))
     return pieces
 
@@ -119,7 +119,7 @@ _Addresses = dict[int, tuple[str, int, marks.Marks]]
 
 
 def _addresses(model: Model) -> _Addresses:
-    """A parameter is named as the caller has given it: in a module, or by its place in a list."""
+    """Find each parameter's name, which follows how it was given: in a module, or in a list."""
     found: _Addresses = {}
 
     def enter(shown: Tensor | None, name: str, owner: int, inherited: marks.Marks) -> None:
@@ -128,11 +128,11 @@ def _addresses(model: Model) -> _Addresses:
         all_marks = marks.union(earlier, inherited) if inherited else earlier
         found[key] = first_name or name, owner, all_marks
 
-    for module, home in model.all_homes.items():
-        by_name, is_given = marks.marks_by_name(module), module in model.homes
+    for module, info in model.all_infos.items():
+        by_name, is_given = marks.marks_by_name(module), module in model.infos
         for name, shown in parameters_of(module).items():
-            inherited = marks.union(home.marks, by_name[name]) if name in by_name else home.marks
-            enter(shown, home.prefix + name if is_given else "", id(module), inherited)
+            inherited = marks.union(info.marks, by_name[name]) if name in by_name else info.marks
+            enter(shown, info.prefix + name if is_given else "", id(module), inherited)
     for index, tensor in enumerate(model.tensors):
         enter(tensor, f"parameters[{index}]", 0, ())
     for index, tensor in enumerate(model.parameters[model.own_count :]):
@@ -151,8 +151,12 @@ def _check_units_were_found(model: Model, pieces: list[Piece]) -> None:
 
 
 def _check_plain_shards(model: Model, pieces: list[Piece]) -> None:
-    """Each layer that was split must have a piece whose placements or marks tell of that."""
-    modules = [*model.homes, *modules_in(model.owners.models)]
+    """Raise for tensor-parallel shards that transformers keeps as plain, unmarked parameters.
+
+    Releases 5.1 to 5.15 do so for every layer, and earlier ones for some experts. They would count
+    as replicas. Which of a layer's parameters are split depends on the release, so we do not guess.
+    """
+    modules = [*model.infos, *modules_in(model.owners.models)]
     layers = list(filter(_is_split_by_transformers, modules))
     if not layers:
         return

@@ -1,4 +1,4 @@
-"""What a device can do, and the small tensors that we move to it or keep on it."""
+"""What a device can do, and how to get small tensors onto it without a host sync."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _spare: Tensor | None = None
 
 
 def is_host(device: torch.device) -> bool:
-    """Whether reading a value on `device` is free."""
+    """Whether `device` is the CPU with real tensors, so that reading a value there is free."""
     return device == CPU and fake_mode() is None
 
 
 @functools.cache
 def widest(device: torch.device) -> torch.dtype:
-    """float64, or float32 on a device that cannot compute or all-reduce in float64."""
+    """The most precise dtype that `device` can compute and all-reduce in: float64 or float32."""
     if device.type in ("mps", "npu"):
         return torch.float32
     module = getattr(torch, device.type, None)
@@ -54,7 +54,7 @@ def current(device_type: str) -> torch.device:
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`, which it reaches without a host sync unless that is the CPU."""
+    """`tensor` on `device`. Only a move to the CPU syncs with the host."""
     if tensor.device == device:
         return tensor
     if tensor.dtype == torch.float64:
@@ -71,9 +71,10 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
 
 
 def _pinned(source: Tensor, device: torch.device) -> Tensor:
-    """Before torch 2.11 nothing can be pinned while a CUDA graph is captured.
+    """`source` in pinned memory.
 
-    So the warm-up sets pinned memory aside, and a capture keeps a part of that for good.
+    Before torch 2.11 nothing can be pinned while a CUDA graph is captured. So the warm-up sets
+    pinned memory aside, and a capture keeps a part of that for good.
     """
     global _spare
     size = -(-source.nbytes // 8) * 8  # keeps the next part aligned
@@ -98,10 +99,10 @@ def kept(
     make: Callable[[], _T],
     store: dict[Hashable, Any] = _constants,
 ) -> _T:
-    """Tensors on `device` that later calls reuse, on the same stream or FakeTensorMode.
+    """Cache the tensors that `make` puts on `device`, apart for each stream and FakeTensorMode.
 
-    `store` forgets what it has used least recently. By default it is one that all threads share,
-    for tensors that nobody writes to.
+    `store` drops what was used least recently. By default it is one that all threads share, for
+    tensors that nobody writes to.
     """
     key = key, device, fake_mode() or (device != CPU and _stream_of(device))
     value = store.pop(key, None)

@@ -1,4 +1,9 @@
-"""The gradients of one call. This is the one place where the engine reads `.grad`."""
+"""Fetch this step's local gradients, and sort them into batches for the kernels.
+
+Both FSDP versions cut a unit's gradients out of one buffer. Joined again, they are about one tensor
+a unit, which makes all later work that much shorter. Gradients are new after every backward, so
+this is done in every call.
+"""
 
 from __future__ import annotations
 
@@ -44,16 +49,17 @@ class Fetched(NamedTuple):
     """What the parameters of a model hold in this step."""
 
     shards: list[Any]  # for each parameter, its local gradient, or None
-    idle: list[int]  # the positions of the parameters without a gradient
+    gradless: list[int]  # the positions of the parameters without a gradient
     moved: dict[int, Any]  # by position, the specs of gradients placed unlike their parameters
 
 
 class Gradients:
-    """The local gradient of each piece of a plan, sorted into batches. It dies with the call.
+    """The local gradient of each piece of a plan, in batches. It must not outlive the call.
 
     Attributes:
         tensors: For each piece, its part of the local gradient, or None.
-        idle: The positions of the parameters without a gradient.
+        gradless: The positions of the parameters without a gradient.
+        unclipped: The batches of the gradients that only an optimizer holds.
         device: Where the norm is computed.
         products: With `factors`, what each slot is to be multiplied by, or all if it is 0-dim.
     """
@@ -63,26 +69,26 @@ class Gradients:
         model: Model,
         plan: Plan,
         tensors: list[Tensor | None],
-        idle: list[int],
+        gradless: list[int],
         foreach: bool | None = None,
         factors: Factors | None = None,
     ) -> None:
-        self.model, self.plan, self.tensors, self.idle = model, plan, tensors, idle
+        self.model, self.plan, self.tensors, self.gradless = model, plan, tensors, gradless
         self.foreach, self.factors = foreach, factors
-        if idle and plan.has_partial:
+        if gradless and plan.has_partial:
             self._fill_in_missing_terms()
         self.batches = Batches(plan.sections, tensors, foreach)
 
         dtypes, devices = self.batches.dtypes, self.batches.devices
-        if idle:  # they have a say, so that all ranks come to the same choice
-            shards = locals_of([model.parameters[position] for position in idle])
+        if gradless:  # they have a say, so that all ranks come to the same choice
+            shards = locals_of([model.parameters[position] for position in gradless])
             shards = [shard for shard in shards if not shard.is_meta]  # mere placeholders
             dtypes = dtypes | {shard.dtype for shard in shards}
             devices = devices | dict.fromkeys([shard.device for shard in shards])
-        self.outsiders: list[Batch] = []
-        if plan.outsider_sections:
-            outsiders = Batches(plan.outsider_sections, tensors, foreach)
-            self.outsiders, devices = outsiders.items, devices | outsiders.devices
+        self.unclipped: list[Batch] = []
+        if plan.unclipped_sections:
+            unclipped = Batches(plan.unclipped_sections, tensors, foreach)
+            self.unclipped, devices = unclipped.items, devices | unclipped.devices
         self.is_double = torch.float64 in dtypes or torch.complex128 in dtypes
         self.devices = list(devices)
         self.device = self.devices[0] if len(devices) == 1 else self._choose_device()
@@ -100,16 +106,16 @@ class Gradients:
 
     def _choose_device(self) -> torch.device:
         accelerators = [device for device in self.devices if device != CPU]
-        return accelerators[0] if accelerators else self.plan.route.idle_device()
+        return accelerators[0] if accelerators else self.plan.route.default_device()
 
     def _fill_in_missing_terms(self) -> None:
-        """A peer may hold a term of a Partial parameter's gradient, and then waits for ours."""
+        """Give zeros to Partial parameters without a gradient, as a peer may wait for our term."""
         for index, piece in enumerate(self.plan.pieces):
             param = self.model.parameters[piece.position]
             is_missing = self.tensors[index] is None and piece.layout.partial
             if is_missing and param.requires_grad and not param.is_meta:
                 self.tensors[index] = torch.zeros_like(local_of(param))
-                self.idle.remove(piece.position)
+                self.gradless.remove(piece.position)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -117,10 +123,10 @@ class Gradients:
         return [self.model.parameters[piece.position] for piece in self.plan.pieces]
 
     def batches_of(self, chosen: Sequence[bool]) -> Batches:
-        """For only some pieces. `chosen` has an entry for each, also for the outsiders."""
+        """The batches of only some pieces. `chosen` has an entry for each, also the unclipped."""
         pairs = zip(self.tensors, chosen, strict=True)
         tensors = [tensor if is_chosen else None for tensor, is_chosen in pairs]
-        return Batches(self.plan.sections + self.plan.outsider_sections, tensors, self.foreach)
+        return Batches(self.plan.sections + self.plan.unclipped_sections, tensors, self.foreach)
 
     def weights(self, order: float) -> list[Tensor | None]:
         """Like `tensors`, for the parameters' own values."""
@@ -131,10 +137,10 @@ class Gradients:
     def check_none_missing(self, pipelined: bool) -> None:
         """Raise if some gradients are out of this call's reach, and warn if there are none."""
         missing = self.plan.missing
-        if len(self.idle) < len(self.model.parameters):
+        if len(self.gradless) < len(self.model.parameters):
             missing.has_seen_gradients = True
-        if self.idle or not self.plan.own_count:
-            missing.check(self.model, self.idle, pipelined)
+        if self.gradless or not self.plan.own_count:
+            missing.check(self.model, self.gradless, pipelined)
 
     def check_complete(self, pipelined: bool) -> None:
         """The last checks of a call. They may communicate, so it must make them exactly once."""
@@ -142,7 +148,7 @@ class Gradients:
         self.model.confirm_reduced(pipelined)
 
     def why_out_of_reach(self) -> str | None:
-        return self.plan.missing.why_out_of_reach(self.model, self.idle)
+        return self.plan.missing.why_out_of_reach(self.model, self.gradless)
 
 
 def gradients_of(
@@ -157,19 +163,19 @@ def gradients_of(
     factors: Factors | None = None,
 ) -> Gradients:
     """This step's gradients, under a kept plan that fits them. See `Plan` and `fetch`."""
-    shards, idle, moved = fetch(model, grads)
+    shards, gradless, moved = fetch(model, grads)
     multiplied = factors.modules if factors else ()
     plan = plan_for(model, moved, scope, columns, labels, by_parameter, multiplied)
-    return Gradients(model, plan, plan.cut(shards), idle, foreach, factors)
+    return Gradients(model, plan, plan.cut(shards), gradless, foreach, factors)
 
 
 def named_gradients(
     model: Model, scope: Scope, checked: bool = True, grads: list[Any] | None = None
 ) -> Gradients:
     """The same with a named piece for each parameter, for reports. Its plan is not kept."""
-    shards, idle, moved = fetch(model, grads)
+    shards, gradless, moved = fetch(model, grads)
     plan = Plan(model, describe(model, moved, checked), scope)
-    return Gradients(model, plan, plan.cut(shards), idle)
+    return Gradients(model, plan, plan.cut(shards), gradless)
 
 
 def named_pieces(selection: Selection, scope: Scope) -> Gradients:
@@ -179,7 +185,7 @@ def named_pieces(selection: Selection, scope: Scope) -> Gradients:
 
 
 def fetch(model: Model, grads: list[Any] | None = None) -> Fetched:
-    """`grads` has, for each parameter, what to take in place of its `.grad`."""
+    """Read `.grad`. `grads`, if given, has for each parameter what to take in its place."""
     if model.as_values:
         grads = model.parameters
     elif grads is None:
@@ -195,12 +201,12 @@ def fetch(model: Model, grads: list[Any] | None = None) -> Fetched:
 
 
 def _look_at_the_unusual(model: Model, grads: list[Any], fetched: Fetched) -> None:
-    """Gradients that are missing, or of a subclass, or whose spec is not their parameter's own."""
+    """Fill in the gradients that are missing, of a subclass, or placed unlike their parameters."""
     unusual = [at for at, shard in enumerate(fetched.shards) if type(shard) is not Tensor]
     for position in unusual:
         grad, own = grads[position], model.specs[position]
         if grad is None:
-            fetched.idle.append(position)
+            fetched.gradless.append(position)
             continue
         fetched.shards[position], spec = local_of(grad), spec_of(grad)
         if spec is None:
@@ -220,7 +226,7 @@ def _check_foreach(devices: list[torch.device]) -> None:
 
 
 def _measurable(shard: Tensor, order: float) -> Tensor | None:
-    """This rank's part of a weight, or a tensor that has the same norm, or None."""
+    """This rank's part of a weight, or a tensor of the same norm. None if it is quantised."""
     if shard.is_meta or getattr(shard, "quant_state", None) is not None:
         return None
     is_number = shard.is_floating_point() or shard.is_complex()
@@ -272,9 +278,10 @@ class Batches:
     def _add_alike(
         self, layout: Layout, tensors: list[Tensor], slots: list[int], address: Callable[..., int]
     ) -> bool:
-        """The straight line, for real and contiguous tensors of one dtype and device.
+        """The fast path, which joins neighbours in memory.
 
-        For any others, it adds nothing and returns False.
+        It is for real, contiguous tensors of one dtype and device. For any others, it adds nothing
+        and returns False.
         """
         dtype = tensors[0].dtype
         firsts: list[int] = []  # the index at which each run of neighbours begins
@@ -316,7 +323,7 @@ class Batches:
         return True
 
     def _add_any(self, layout: Layout, tensors: list[Tensor], slots: list[int]) -> None:
-        """The general path. It sorts the tensors, and hands the usual ones to the straight line."""
+        """The general path. It sorts the tensors by kind, and tries the fast path on each kind."""
         kinds: dict[tuple[torch.device, torch.dtype, Form, bool], list[int]] = {}
         for index, tensor in enumerate(tensors):
             form = form_of(tensor)
@@ -344,7 +351,7 @@ class Batches:
 
 
 def _joined(neighbours: list[Tensor], start: int, size: int) -> list[Tensor]:
-    """As few tensors as can hold these `size` bytes: one for each storage."""
+    """As few tensors as can hold these neighbours' `size` bytes: one for each storage."""
     head = neighbours[0]
     # Making a view costs five times as much as finding that the whole buffer will do.
     base = base_of(head)
@@ -371,7 +378,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def kernel_for(like: Tensor, form: Form, fused: bool) -> Kernel:
-    """Batches are made before a call communicates, so a bad setting raises in time."""
+    """The kernel for tensors like this one. A bad setting raises here, before communicating."""
     choice, device = os.environ.get("FSDP_CLIP_KERNELS"), like.device
     if choice and choice not in ("triton", "foreach"):
         raise ValueError(

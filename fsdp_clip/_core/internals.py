@@ -1,13 +1,16 @@
-"""What happens when a later torch has dropped one of its private names.
+"""Torch's private names for tensors, modules, groups and modes, each behind a plain function.
+
+Those of FSDP and DDP are in `wrappers/`. tests/torch_names lists the few other files that have any.
 
 Note [A lost name]
-  It costs the feature that needs it, and never a clip whose answer is sure.
-  - If it only saves time, or a public name does the same, it is read with a default.
-  - If a check needs it that torch's own clip lacks too, the check is left out, with a warning.
-  - If the norm is in doubt without it, the call raises.
-  - If an optional feature needs it, that raises when it is turned on, and not in the one step of
-    a long run that first has a use for it.
-  The names on a warm call's way are read as they are, inside a `try`, which costs nothing.
+  If a later torch drops a private name, that costs the feature that needs it, and never a clip
+  whose answer is sure.
+  1. If it only saves time, or a public name does the same, it is read with a default.
+  2. If a check needs it that torch's own clip lacks too, the check is left out, with a warning.
+  3. If the norm is in doubt without it, the call raises.
+  4. If an optional feature needs it, that raises when it is turned on, and not in the one step of a
+     long run that first has a use for it.
+  The names that a warm call needs are read directly, inside a `try`, which costs nothing.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ def require_attributes(owner: object, *names: str) -> None:
 
 
 def lost_name_error(lost: str | None, user: str, cure: str = _LEAVE_OUT) -> RuntimeError:
-    """`lost` is the name that is missing, and `user` is what needs it."""
+    """The error for a torch without the name `lost`. `user` is the feature that needs it."""
     return RuntimeError(
         f"torch {torch.__version__} lacks a private name that {user} needs ({lost}). Upgrade "
         f"fsdp_clip, or use an older torch. Until then, {cure}."
@@ -63,7 +66,7 @@ def is_lost_name(error: AttributeError) -> bool:
 
 @contextlib.contextmanager
 def needed_by(user: str, cure: str = _LEAVE_OUT) -> Iterator[None]:
-    """Inside, a lost name raises a `refusal`. It serves as a decorator too."""
+    """Inside, turn a lost name into a `lost_name_error`. It serves as a decorator too."""
     try:
         yield
     except AttributeError as error:
@@ -122,13 +125,16 @@ def never_compiled(function: _F) -> _F:
 
 
 def run_when_traced(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`."""
+    """Make torch.compile run `function` once, while tracing, without importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def entry_point(function: _F) -> _F:
-    """Run without autograd, autocast or torch.compile, in a named range of the profiler."""
+    """Decorate a public call, to run without autograd, autocast or torch.compile.
+
+    It shows as a named range in the profiler, and reports a lost private name as such.
+    """
     name = f"fsdp_clip::{function.__qualname__.replace('._', '.').lstrip('_')}"
 
     @functools.wraps(function)
@@ -163,7 +169,7 @@ WRAPPER_ATTRIBUTES = frozenset(
 
 
 def has_tables(module: nn.Module) -> bool:
-    """False before its constructor has run."""
+    """Whether the module has its dicts of children and parameters, which its constructor makes."""
     return {"_modules", "_parameters"} <= vars(module).keys()
 
 
@@ -176,12 +182,12 @@ def parameters_of(module: nn.Module) -> Table:
 
 
 def buffers_of(module: nn.Module) -> Table:
-    """Its own table, and no copy."""
+    """The module's own dict of buffers, and not a copy."""
     return module._buffers
 
 
 def tables_of(modules: list[nn.Module]) -> list[Table]:
-    """The modules' own tables: for each, that of its children and that of its parameters."""
+    """For each module, its own dict of children and then its own dict of parameters."""
     tables = []
     for module in modules:
         attributes = module.__dict__  # faster than two dots on a module
@@ -191,7 +197,7 @@ def tables_of(modules: list[nn.Module]) -> list[Table]:
 
 
 def scripted_tables_of(modules: list[nn.Module]) -> list[Table]:
-    """The same for TorchScript, whose tables are no dicts."""
+    """The same for TorchScript, whose tables are not dicts, and so are copied."""
     return [read(module) for module in modules for read in (children_of, parameters_of)]
 
 
@@ -199,7 +205,7 @@ RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def before_forward(module: nn.Module, call: Callable[[], None]) -> RemovableHandle | None:
-    """Under torch.compile, `call` runs once while the forward is traced, and breaks no graph.
+    """Run `call` before each forward of `module`, or once while torch.compile traces that.
 
     Returns None for a module that takes no hooks: TorchScript's, or one that is half unpickled.
     """
@@ -218,6 +224,19 @@ class _ForwardHook:
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles of the model get `{}.get`, which hands `args` back as they are."""
         return getattr, ({}, "get")
+
+
+@contextlib.contextmanager
+def replaced_attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    """Inside, `owner` has `value` under `name`. This bypasses a module's `__setattr__`."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)
 
 
 _IS_AVAILABLE = dist.is_available()
@@ -249,7 +268,7 @@ def is_registered(group: ProcessGroup) -> bool:
 
 
 def was_registered(group: ProcessGroup) -> bool:
-    """Whether `init_process_group` or `new_group` made it. Only they give a group a purpose."""
+    """Whether `init_process_group` or `new_group` made it. Only they give it a description."""
     return type(group) is ProcessGroup and bool(group.group_desc)
 
 
@@ -283,8 +302,12 @@ LEFT_SPEC = "_st_info"  # DDP turns a DTensor into its shard, and leaves the spe
 
 FLATTENED = "_fsdp_flattened"  # FSDP1 sets this on flat parameters and on their originals
 
+HIDING_BACKENDS = "DEEPSPEED", "MEGATRON_LM", "XLA"  # those of Accelerate that hide the gradients
+
 
 class _PublicSpec(NamedTuple):
+    """A spec is a DTensor's mesh and placements. This stands in if torch's own cannot be read."""
+
     mesh: Any
     placements: tuple[Any, ...]
 
@@ -302,6 +325,7 @@ def spec_of(tensor: Tensor | None) -> Any:
 
 
 def local_of(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or else the tensor itself."""
     try:
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     except AttributeError:
@@ -337,9 +361,9 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 def shards_placed_as(tensors: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
-    """The local part of each DTensor that has that very spec, and None for the others.
+    """The local part of each DTensor that has the very spec beside it, and None for the others.
 
-    If there is no spec at all, it is each plain tensor itself.
+    If there are no specs at all, each plain tensor is its own local part.
     """
     if not any(specs):
         return [tensor if type(tensor) is Tensor else None for tensor in tensors]
@@ -353,9 +377,9 @@ def shards_placed_as(tensors: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
 
 
 def empty_with_spec(dtype: torch.dtype, device: torch.device, mesh: Any, placements: Any) -> Tensor:
-    """An empty tensor for which `spec_of` tells this mesh and these placements, if there is one.
+    """An empty tensor for which `spec_of` gives this mesh and these placements, if there is a mesh.
 
-    It is of a subclass, as nobody asks a plain tensor for its spec.
+    It is a `Parameter`, as a plain tensor is never asked for its spec.
     """
     tensor = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
     if mesh is not None:
@@ -403,4 +427,5 @@ def stored_values(sparse: Tensor) -> Tensor:
 
 
 def is_hooked_by(tensor: Tensor, handle: RemovableHandle) -> bool:
+    """Whether the hook is still on this tensor. Another one may have taken over its id."""
     return handle.id in (tensor._backward_hooks or ())

@@ -1,4 +1,11 @@
-"""What a kernel is, and what it is given."""
+"""The arithmetic on local tensors, with torch's own operators. `triton.py` has one more kernel.
+
+- `FOREACH_KERNEL` uses the foreach operators, which an accelerator fuses into a few launches.
+- `CPU_KERNEL` works around torch's CPU norms. Those add up in one float32 accumulator a lane, so
+after 64M elements the 2-norm is 0.6% off and the 1-norm 29%. Asked for a wider dtype, they copy the
+whole tensor first.
+- `GENERAL_KERNEL` takes complex and sparse tensors and subclasses, one at a time.
+"""
 
 from __future__ import annotations
 
@@ -141,6 +148,7 @@ def _multiply_(tensors: list[Tensor], factor: Tensor, fused: bool) -> None:
 
 
 def cut_longest(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors, with those cut into blocks that are too long for a fused multiply."""
     return [block for tensor in tensors for block in blocks(tensor, _LONGEST)]
 
 
@@ -171,7 +179,7 @@ def _cpu_powers(batch: Batch, order: float, out: Tensor) -> None:
 
 
 def _cpu_scale_(batch: Batch, scales: Tensor) -> None:
-    """Reading a scale is free here, so a scale of 1 saves the write."""
+    """Reading a scale is free on the CPU, so a scale of 1 saves the write."""
     if scales.ndim == 0:
         if scales.item() == 1:
             return
@@ -217,7 +225,7 @@ def _long_norms(tensors: list[Tensor], order: float) -> list[Tensor]:
 
 
 def _largest(tensor: Tensor) -> Tensor:
-    """aminmax reads ten times as fast as the inf norm."""
+    """The largest |x|. aminmax reads ten times as fast as the inf norm."""
     ends = [end for block in _flat_blocks(tensor) for end in block.aminmax()]
     return torch.stack(ends).abs_().amax().double()
 
@@ -228,7 +236,7 @@ def _norm_in_float64(tensor: Tensor, order: float) -> Tensor:
 
 
 def _one_norm(tensor: Tensor) -> Tensor:
-    """Unlike torch's 1-norm, `sum` adds pairwise."""
+    """This uses `sum`, which adds pairwise, unlike torch's 1-norm."""
     parts = [copy.abs_().sum() for copy in _copied_blocks(tensor, torch.float32)]
     return torch.stack(parts).sum(dtype=torch.float64)
 
@@ -256,6 +264,7 @@ def _row_wise(flat: Tensor) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=1024)
 def _row_for(length: int) -> int:
+    """A row length near `_ROW` that divides `length`, if there is one."""
     return next((row for row in range(_ROW, _ROW // 2, -8) if length % row == 0), _ROW)
 
 
@@ -266,7 +275,7 @@ def _flat_blocks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _copied_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Each block in turn, flat, in memory that the next one overwrites."""
+    """Each block in turn, flat, in scratch memory that the next one overwrites."""
     scratch = _scratch(threading.get_ident()).view(dtype)
     for block in blocks(tensor, BLOCK):
         copy = scratch[: block.numel()]
@@ -276,7 +285,7 @@ def _copied_blocks(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=4)
 def _scratch(thread: int) -> Tensor:
-    """Kept, because fresh memory of this size can cost ten times the math in page faults."""
+    """A reused buffer. Fresh memory can cost ten times the arithmetic in page faults."""
     with torch.inference_mode(False):
         return torch.empty(BLOCK, dtype=torch.float64, device="cpu")
 
@@ -339,7 +348,11 @@ def _general_norm(tensor: Tensor, order: float, wide: torch.dtype) -> Tensor:
 
 
 def sum_by_target(values: Tensor, targets: Sequence[int], maximum: bool, out: Tensor) -> None:
-    """Overwrite `out[t]` with the sum, or the maximum, of the non-negative values with target t."""
+    """Overwrite `out[t]` with the sum, or the maximum, of the non-negative values with target t.
+
+    The order of the additions never varies. On a GPU that of `index_add_` does, so replicas that
+    reduce apart would scale by different bits, and drift.
+    """
     device, targets = values.device, tuple(targets)
     if devices.is_host(device):
         index = devices.kept(targets, device, lambda: torch.tensor(targets, device=device))

@@ -1,4 +1,8 @@
-"""A label is a name for some pieces. These are the ways in which a user can give them out."""
+"""The labels of `track` and `clip_by`. A label is a name for some parameters.
+
+All ranks agree on the labels once, as each becomes a column of the all-reduce. Using them does not
+communicate.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +39,7 @@ def labeler_for(given: Any, option: str) -> ByName | ByMembers | None:
 
 
 def layer_of(name: str) -> str:
+    """The label under "layers": the name up to its first number, or else that of the module."""
     parts = name.split(".")
     numeric = next((index for index, part in enumerate(parts) if part.isdecimal()), None)
     return ".".join(parts[:-1] if numeric is None else parts[: numeric + 1]) or name
@@ -42,7 +47,7 @@ def layer_of(name: str) -> str:
 
 def roots_of(model: Model, pieces: list[Piece]) -> list[int | None]:
     """For each piece, the index of the given module that it lies in."""
-    roots = {id(module): home.root for module, home in model.all_homes.items()}
+    roots = {id(module): info.root for module, info in model.all_infos.items()}
     return [roots.get(piece.owner) for piece in pieces]
 
 
@@ -50,12 +55,14 @@ _BUILT_IN_LABELS: dict[str, Callable[[str], str]] = {"parameters": str, "layers"
 
 
 class ByName:
+    """Labels that a function makes of the parameters' names."""
+
     def __init__(self, given: Any, option: str) -> None:
         self.given, self.option = given, option
         self.declared: Iterable[str] = ()  # labels that exist even if no piece has them
 
     def key(self) -> Hashable:
-        """Whatever else than the model the labels depend on."""
+        """What the labels depend on beside the model, for the key of a plan."""
         return None
 
     def label(self, model: Model, pieces: list[Piece]) -> list[str | None]:
@@ -70,7 +77,7 @@ class ByName:
         return labels
 
     def clashes(self, model: Model, pieces: list[Piece]) -> set[str]:
-        """The labels that would join several of the given models, only because of their names.
+        """The labels that would merge parts of several models, only because their names are equal.
 
         A function that gives one label to different names has meant that.
         """
@@ -84,7 +91,7 @@ class ByName:
 
 
 class ByMembers:
-    """Each label comes with its modules, parameters and optimizers."""
+    """Labels that each come with their own modules, parameters and optimizers."""
 
     def __init__(self, given: Mapping[str, Any], option: str) -> None:
         self.given, self.option = {}, option
@@ -152,6 +159,8 @@ _NUMBER = re.compile(r"(\d+)")
 
 
 class _TiedCopy(NamedTuple):
+    """One stage's copy of a tied weight, with its labels there."""
+
     tie: Tie
     stage: int
     name: str
@@ -161,6 +170,8 @@ class _TiedCopy(NamedTuple):
 
 @dataclass(eq=False)
 class Labels:
+    """The labels of all ranks, in an order that they share, once `agree` has run."""
+
     track: Labeler
     clip_by: Labeler
     tracked: list[str] = field(default_factory=list)
@@ -174,11 +185,11 @@ class Labels:
         self.plans: deque[Any] = deque(maxlen=MOST_PLANS)  # those that were made with these labels
 
     def key(self) -> Hashable:
-        """Whatever else than the model the labels depend on."""
+        """What the labels depend on beside the model, for the key of a plan."""
         return tuple(each.key() for each in (self.track, self.clip_by) if each)
 
     def as_plain(self) -> dict[str, Any]:
-        """For a pickle."""
+        """The labels in plain values, for a pickle."""
         plain = {each.name: getattr(self, each.name) for each in fields(self)}
         labelers = {"track": self.track, "clip_by": self.clip_by}
         return plain | {option: each and each.given for option, each in labelers.items()}
@@ -222,6 +233,7 @@ class Labels:
         self.groups = _in_natural_order(map(self._group, found.get("group", ())))
 
     def _settle_ties(self, copies: list[_TiedCopy]) -> None:
+        """Put all copies of a tied weight in one group, and work out how each counts in `track`."""
         firsts = {copy.tie: copy for copy in reversed(copies)}
         for copy in copies:
             first = firsts[copy.tie]
@@ -259,7 +271,7 @@ class Labels:
         return zip(ties_of(pieces, scope), names, tracked, groups, strict=True)
 
     def check_ranks(self, layouts: Sequence[Layout]) -> None:
-        """Raise if a mark has brought in ranks that have not agreed."""
+        """Raise if a mark has brought in ranks that did not take part in `agree`."""
         if self.ranks is None:
             return
         for axis in (axis for layout in layouts for axis in layout.marked):
@@ -267,6 +279,7 @@ class Labels:
                 raise _gained(f"a mark over {axis}")
 
     def slots_of(self, model: Model, pieces: list[Piece], scope: Scope) -> list[Slot]:
+        """Each piece's slot. This raises for a label that the ranks have not agreed on."""
         tracked, groups = (
             {None: None, **{label: index for index, label in enumerate(labels)}}
             for labels in (self.tracked, self.groups)
@@ -296,7 +309,7 @@ def _check_stages_share_none(names: Iterable[tuple[str, int]]) -> None:
 
 
 def as_once_merged(groups: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The groups of earlier releases, which merged several models', and each group's among them."""
+    """The groups as earlier releases merged them across models, and each group's index in those."""
     plain = [_MODEL.sub("", group) for group in groups]
     merged = _in_natural_order(plain)
     places = {group: index for index, group in enumerate(merged)}
@@ -304,6 +317,7 @@ def as_once_merged(groups: Sequence[str]) -> tuple[list[str], list[int]]:
 
 
 def ties_of(pieces: list[Piece], scope: Scope) -> list[Tie | None]:
+    """For each piece, what identifies its tied weight on all stages, or None if it is not tied."""
     stages = sorted(scope.stages.ranks) if scope.stages and scope.pipelined else []
     seen: Counter[Hashable] = Counter()
     ties: list[Tie | None] = []

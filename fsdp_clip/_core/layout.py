@@ -1,4 +1,7 @@
-"""An axis is a set of ranks that includes this one: a line of a mesh, an FSDP1 group, a mark."""
+"""A layout says along which axes a tensor is split, and along which it is copied.
+
+An axis is a set of ranks that includes this one: a line of a mesh, an FSDP1 group, or a mark's.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ Group = DeviceMesh | ProcessGroup
 
 
 class Axis(NamedTuple):
+    """The ranks of one process group. It holds the group weakly, and can outlive it."""
+
     ranks: frozenset[int]
     ref: weakref.ref[ProcessGroup] | None  # None for a mark that has outlived its group
     # A group made outside torch's registry, as by torchft, does not tell its global ranks. Its
@@ -60,6 +65,7 @@ class Axis(NamedTuple):
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
+    """Some ranks for a message, cut short if there are many."""
     every = [str(rank) for rank in sorted(ranks)]
     shown = every if len(every) <= 8 else [*every[:3], "...", every[-1]]
     return f"ranks [{', '.join(shown)}]"
@@ -83,6 +89,7 @@ def world_axis() -> Axis | None:
 
 
 def is_live(group: ProcessGroup) -> bool:
+    """Whether `group` has not been destroyed."""
     return is_registered(group) or not was_registered(group)
 
 
@@ -112,6 +119,7 @@ def _read_group(group: ProcessGroup) -> Axis:
 
 
 def axis_from_argument(given: Group, name: str) -> Axis:
+    """The axis of a mesh or group that the user has passed as the argument `name`."""
     if isinstance(given, DeviceMesh):
         if given.ndim != 1:
             raise ValueError(
@@ -130,6 +138,8 @@ def axis_from_argument(given: Group, name: str) -> Axis:
 
 
 class Layout(NamedTuple):
+    """How one tensor lies on the ranks. The default is that of a plain replica."""
+
     split: tuple[Axis, ...] = ()  # the ranks hold different elements
     marked: tuple[Axis, ...] = ()  # those of `split` that only a mark tells of
     partial: tuple[tuple[Axis, str], ...] = ()  # the ranks hold terms of this reduction
@@ -137,12 +147,13 @@ class Layout(NamedTuple):
     tied: tuple[Axis, ...] = ()  # pipeline stages hold the same values
     mesh: frozenset[int] = frozenset()  # the ranks of its whole mesh
     related: tuple[Axis, ...] = ()  # the other groups of that mesh's family
-    elsewhere: bool = False  # it is on a mesh without this rank
+    off_mesh: bool = False  # it is on a mesh without this rank
     device_type: str | None = None  # on which its mesh or wrapper communicates
     device_index: int | None = None  # if its wrapper was told of one
 
     @property
     def shards(self) -> int:
+        """Into how many different parts the tensor is split."""
         return math.prod(axis.size for axis in self.split)
 
     @property
@@ -162,7 +173,7 @@ REPLICA = Layout()
 
 
 class Scope(NamedTuple):
-    """What the caller has said about the whole model, through `pp_mesh` and `process_group`."""
+    """The arguments `pp_mesh` and `process_group`, as the axes `stages` and `whole`."""
 
     stages: Axis | None = None
     whole: Axis | None = None
@@ -194,7 +205,7 @@ _OPERATIONS = ("sum", "avg", "max", "min")
 
 
 class LayoutReader:
-    """Reads each kind of spec once. It holds the specs, so it must not outlive the call."""
+    """Makes layouts of DTensors' specs. It caches the specs, so it must not outlive the call."""
 
     def __init__(self) -> None:
         self._known: list[tuple[Any, Layout]] = []  # few, and faster to compare than to hash
@@ -236,9 +247,9 @@ def _operation(placement: Any) -> str:
 
 
 def _read_mesh(mesh: DeviceMesh) -> tuple[tuple[Axis | None, ...], Layout]:
-    """An axis for each of the mesh's own that has several ranks, and what its tensors share."""
+    """The axis of each dimension, or None if it has one rank, and what the mesh's layouts share."""
     if mesh.get_coordinate() is None:
-        return (None,) * mesh.ndim, Layout(elsewhere=True)
+        return (None,) * mesh.ndim, Layout(off_mesh=True)
     with real_tensors():
         ranks = frozenset(mesh.mesh.flatten().tolist())
         related = [axis for other in related_meshes(mesh) for axis in _real_axes(other)]
@@ -247,6 +258,7 @@ def _read_mesh(mesh: DeviceMesh) -> tuple[tuple[Axis | None, ...], Layout]:
 
 
 def _real_axes(mesh: DeviceMesh) -> list[Axis]:
+    """The axes of `mesh` whose groups exist and really communicate."""
     try:
         own = list(filter(is_registered, mesh.get_all_groups()))
     except (RuntimeError, IndexError):  # never made, or destroyed since; these groups are optional

@@ -1,11 +1,11 @@
 """How marks are stored on modules and parameters, and what they add to a layout.
 
-A stored mark is a string such as "sharded:0,1", because a group would break `torch.save`. In
-the process that made it, it also knows its group: two groups may have the same ranks.
+A stored mark is a string such as "sharded:0,1", because a group would break `torch.save`. In the
+process that made it, it also knows its group, since two groups may have the same ranks.
 
 torch drops a parameter's attributes in `.to()`, `to_empty` and assigning loads. So a mark lasts on
 the module: as its own, which reaches all inside it, or under a parameter's name. The parameter has
-a copy, for the case that it leaves its module.
+a copy, in case it leaves its module.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ _version = _Version()
 
 
 def version() -> object:
+    """A value that changes whenever a mark is written."""
     return _version
 
 
@@ -51,6 +52,8 @@ def write(updates: Iterable[tuple[object, str | None, Marks]]) -> None:
 
 
 class _LiveMark(str):
+    """A mark that knows its axis. It is pickled as a plain string."""
+
     axis: Axis
 
     def __eq__(self, other: object) -> bool:
@@ -75,7 +78,7 @@ def make(kind: str, axis: Axis) -> str:
 
 
 def were_made() -> bool:
-    """In this process."""
+    """Whether this process has made any mark."""
     return bool(_latest)
 
 
@@ -98,12 +101,13 @@ def has_shards(module: object) -> bool:
 
 
 def union(*many: Iterable[str]) -> Marks:
-    """Of marks for the same ranks, the last one stays. That may be an exclusion."""
+    """Merge sets of marks. For the same ranks the last one wins, which may be an exclusion."""
     by_subject = {str(mark).replace(EXCLUDED, SHARDED): mark for marks in many for mark in marks}
     return tuple(by_subject.values())
 
 
 def in_force(marks: Marks) -> Marks:
+    """The marks that change a layout."""
     return tuple(mark for mark in marks if not mark.startswith((EXCLUDED, COMPLETE)))
 
 
@@ -158,5 +162,6 @@ def check_independent(axis: Axis, existing: Layout) -> None:
 
 
 def is_here(axis: Axis) -> bool:
+    """Whether `axis` includes this rank, and lies within this job."""
     everyone = world_axis()
     return axis.foreign or bool(everyone and this_rank() in axis.ranks <= everyone.ranks)

@@ -22,7 +22,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Neither sparse nor a subclass, so that its storage and strides say what it holds."""
+    """Whether it is neither sparse nor a subclass, so that its storage and strides describe it."""
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
 
 

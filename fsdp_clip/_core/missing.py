@@ -194,9 +194,9 @@ def _why_outside_grad(gradless: list[Tensor], are_all: bool) -> str | None:
 
 
 def check_filter(model: Model) -> None:
-    """Refuse a list that a filter by `.grad` would give while FSDP shows gradless copies.
+    """Raise for a list that a filter by `.grad` would give while FSDP shows copies without one.
 
-    It has all the gradients that its models show, and lacks those that they hide.
+    Such a list has all the gradients that its models show, and lacks those that they hide.
     """
     models, wrappers = model.owners.models, model.owners.other_wrappers
     may_hide = wrappers or model.replaced or not model.parameters
@@ -224,6 +224,7 @@ def with_gradients(params: Iterable[Tensor]) -> dict[int, Tensor]:
 
 
 def check_hidden_weights(model: Model) -> None:
+    """Raise if a wrapper has left a module computing with weights that are not its parameters."""
     modules = [module for root in model.selection.roots for module in root.modules()]
     units = (module for module in modules if isinstance(module, FullyShardedDataParallel))
     inside_fsdp1 = {module for unit in units for module in unit.modules()}
@@ -267,7 +268,11 @@ _RESHAPING = ("View", "Split", "Alias", "FromTorchTensor", "ToTorchTensor", "Red
 
 
 def unlisted_weights(roots: list[nn.Module], seen: Iterable[Tensor]) -> Iterator[str]:
-    """A sentence for each leaf with a gradient that the modules hold and `seen` lacks."""
+    """A sentence for each weight with a gradient that the modules hold and `seen` lacks.
+
+    This is the second opinion of `validate` and the audit. It knows no wrapper, but follows every
+    tensor that a module holds back through autograd, to the leaves that get its gradient.
+    """
     known = set(map(id, seen))
     for prefix, module in (pair for root in roots for pair in root.named_modules()):
         for name, tensor in _tensors_held_by(module):
@@ -282,7 +287,7 @@ def unlisted_weights(roots: list[nn.Module], seen: Iterable[Tensor]) -> Iterator
 
 
 def _tensors_held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Tensors in its attributes, also inside lists and dicts, which its own tables are.
+    """The tensors in the module's attributes, also inside lists and dicts, with their names.
 
     This runs no code of the attributes' own. To print a key whose memory is freed would crash the
     process, and `isinstance` would wake up a proxy.

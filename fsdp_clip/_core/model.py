@@ -1,10 +1,11 @@
-"""The model as it is now. Every call reads it anew.
+"""Read the model as it is now: its parameters, and the wrappers around them.
+
+Every call does this, so it is fast. The walk over the modules is cached in a `Tree`.
 
 Note [A tree keeps nothing alive]
   A tree is an attribute of its root, so it lives and dies with the model. It holds the inner
   modules, but nothing that leads back to the root, or a plain model would no longer be freed as
-  soon as it is deleted. It holds none of the modules' parameters: each call reads those from the
-  modules' own tables.
+  soon as it is deleted. It holds no parameters: each call reads those from the modules' own dicts.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
@@ -42,10 +43,10 @@ from .wrappers.fully_shard import FullyShard, newest_unit
 
 
 class Signature(NamedTuple):
-    """Two models with equal signatures have the same pieces, while the first one's meshes live.
+    """A cheap summary of a model, as the key of its plan. Equal signatures mean equal pieces.
 
-    It keeps nothing of the model alive. An id can come back for another parameter, so those only
-    tell which parameter stands where. All else that is read off a parameter is here by value.
+    It keeps nothing alive. An id can come back for another parameter, so the ids only tell which
+    parameter stands where. All else that is read off a parameter is here by value.
     """
 
     own_count: int
@@ -60,7 +61,7 @@ class Signature(NamedTuple):
 
 
 def placements_of(specs: list[Any]) -> object:
-    """Equal for specs that are placed alike on the same meshes.
+    """A value that is equal for specs with the same placements on the same meshes.
 
     The specs' own identity would not do, as some frameworks assign their placements in place.
     """
@@ -75,29 +76,29 @@ def placements_of(specs: list[Any]) -> object:
 
 
 class Model:
-    """The parameters of a selection, with its wrappers. It must not outlive the call.
+    """The parameters of a selection, with their wrappers. It must not outlive the call.
 
-    Whatever was given, this is where it becomes the same: the wrappers and the marked modules
-    around bare parameters are found, and count as those of a given module do.
+    From here on it does not matter how the caller has named the model. The wrappers and the marked
+    modules around bare parameters are found, and count as those of a given module do.
 
     Args:
-        outsiders: More parameters to read, such as an optimizer's.
+        unclipped: More parameters to read, which only an optimizer holds.
         checked: Raise if a wrapper has not reduced its gradients yet.
         pipelined: The model is, or may be, a stage of a pipeline.
         as_values: The tensors themselves are measured, so one that is given twice counts twice.
-        finds_owners: Look for what lies around the parameters.
+        finds_owners: Look for the modules and wrappers around bare parameters.
 
     Attributes:
-        parameters: Each once. The selection's `own_count` come first, and then the outsiders.
+        parameters: Each once. The selection's `own_count` come first, and then the unclipped ones.
         specs: For each parameter, its mesh and placements, or None for a plain tensor.
-        replaced: Sharded parameters, by the id of a copy that stands in their place.
-        tensors: Those of the selection that came without a module, as they were given.
+        replaced: The real parameters, by the id of a temporary copy that stands in their place.
+        tensors: The parameters of the selection that came without a module, as they were given.
     """
 
     def __init__(
         self,
         selection: Selection,
-        outsiders: Sequence[Tensor] = (),
+        unclipped: Sequence[Tensor] = (),
         *,
         checked: bool = True,
         pipelined: bool = False,
@@ -110,26 +111,27 @@ class Model:
         self.replaced: dict[int, Tensor] = {}
         self.owners, self._finds_owners = NO_OWNERS, finds_owners
         listed = self._read_modules(checked) if selection.roots else self.tensors
-        self._take(listed, outsiders)
+        self._take(listed, unclipped)
         has_bare = self.tensors or self.own_count < len(self.parameters) or not selection.roots
         if finds_owners and not as_values and (has_bare or self._may_be_flattened()):
             if not is_distributed():
                 return
             if self.parameters:
-                self._read_owners(listed, outsiders, checked)
+                self._read_owners(listed, unclipped, checked)
             elif checked and selection.may_be_filtered and world_size() > 1:
                 self.owners = owners_of_an_empty_list(pipelined)
 
-    def _take(self, params: list[Tensor], outsiders: Sequence[Tensor]) -> None:
+    def _take(self, params: list[Tensor], unclipped: Sequence[Tensor]) -> None:
+        """Make `params` the model's parameters, and note their types, specs and attributes."""
         if self.replaced:
-            params = [self.replaced.get(id(param), param) for param in params]
+            params = self.real_parameters(params)
         self._ids = list(map(id, params))  # with repeats
         known = set(self._ids)
         if not self.as_values and len(known) < len(params):
             params = list({id(param): param for param in params}.values())
         self.own_count = len(params)
-        if outsiders and not known.issuperset(map(id, outsiders)):
-            others = {id(param): param for param in outsiders if id(param) not in known}
+        if unclipped and not known.issuperset(map(id, unclipped)):
+            others = {id(param): param for param in unclipped if id(param) not in known}
             params = [*params, *others.values()]
             self._ids += others
         self.parameters: list[Tensor] = params
@@ -145,7 +147,7 @@ class Model:
             self.specs = list(map(spec_of, params))
 
     def _read_modules(self, checked: bool) -> list[Tensor]:
-        """All the parameters of the selection, with repeats."""
+        """Find the wrappers, and return all the parameters of the selection, with repeats."""
         listed: list[Any] = []
         for root in self.selection.roots:
             tree, in_tables = _walk(root)
@@ -163,11 +165,12 @@ class Model:
         return listed
 
     def _read_owners(
-        self, listed: list[Tensor], outsiders: Sequence[Tensor], checked: bool
+        self, listed: list[Tensor], unclipped: Sequence[Tensor], checked: bool
     ) -> None:
+        """Find the wrappers around the parameters that no given module accounts for."""
         bare, ids = self.parameters, self._ids
         if self.selection.roots:
-            bare = [*self.tensors, *self._flattened_elsewhere(), *bare[self.own_count :]]
+            bare = [*self.tensors, *self._flattened_by_outer_units(), *bare[self.own_count :]]
             ids = list(map(id, bare))
         if not bare:
             return
@@ -178,7 +181,7 @@ class Model:
                 wrapper.check_reduced()
             self.replaced |= wrapper.replaced_among(bare, self._types)
         if self.replaced:
-            self._take(listed, outsiders)
+            self._take(listed, unclipped)
 
     def _may_be_flattened(self) -> bool:
         """Whether a unit of FSDP1 may lie around the given modules. Its views are bare tensors."""
@@ -186,14 +189,14 @@ class Model:
             return not all(map(isinstance, self.selection.roots, repeat(FSDP1.UNIT)))
         return False
 
-    def _flattened_elsewhere(self) -> list[Tensor]:
+    def _flattened_by_outer_units(self) -> list[Tensor]:
         params = self.parameters if self._may_be_flattened() else []
         held = set().union(*[each.held for each in self.wrappers if isinstance(each, FSDP1)])
         return [p for p in params if id(p) not in held and fsdp1.is_view_of_flat(p)]
 
     @functools.cached_property
-    def all_homes(self) -> dict[nn.Module, ModuleInfo]:
-        """The given modules, and then those around them that add marks or flat parameters."""
+    def all_infos(self) -> dict[nn.Module, ModuleInfo]:
+        """For the given modules, and then for those around them that add marks or FSDP1 units."""
         roots, given = self.selection.roots, set(self.selection.roots)
         around = [*self.owners.marked, *self.owners.flattened]
         # An adapter that is added to a marked module has no mark of its own.
@@ -203,18 +206,22 @@ class Model:
         return module_infos([*roots, *around])
 
     @functools.cached_property
-    def homes(self) -> dict[nn.Module, ModuleInfo]:
-        """Those of the given modules. Only a new plan or a report needs these."""
+    def infos(self) -> dict[nn.Module, ModuleInfo]:
+        """For the given modules alone. Only a new plan or a report needs these."""
         count = len(self.selection.roots)
-        return {module: home for module, home in self.all_homes.items() if home.root < count}
+        return {module: info for module, info in self.all_infos.items() if info.root < count}
 
     def modules(self) -> list[nn.Module]:
         """All those inside the given ones, from the kept trees. Shared ones are repeated."""
         trees = zip(self.trees, self.selection.roots, strict=True)
         return [module for tree, root in trees for module in tree.modules(root)]
 
+    def real_parameters(self, shown: Iterable[Tensor]) -> list[Tensor]:
+        """`shown`, with the real parameter in place of each of FSDP's temporary copies."""
+        return [self.replaced.get(id(param), param) for param in shown]
+
     def signature(self, labelled: bool) -> Signature:
-        """`labelled` says that the parameters may have been given labels one by one."""
+        """The key of the model's plan. `labelled` says that single parameters may have labels."""
         params, owners = self.parameters, self.owners
         own_marks = flattened = None
         if self._has_own_marks():
@@ -224,14 +231,14 @@ class Model:
         # Mostly it does not matter which parameter stands where. So a list of whichever parameters
         # have a gradient needs no plan of its own.
         has_repeats = self.trees and len(self._ids) > len(params)
-        has_places = has_repeats or labelled or flattened or owners.marked or owners.flattened
+        has_positions = has_repeats or labelled or flattened or owners.marked or owners.flattened
         return Signature(
             self.own_count,
             self.as_values,
             [tree.serial for tree in self.trees],
             owners.key,
             owners.marked and list(map(contents_of, owners.marked)),
-            self._ids if has_places else None,
+            self._ids if has_positions else None,
             placements_of(self.specs),
             own_marks,
             flattened,
@@ -246,7 +253,7 @@ class Model:
         return any(map(hasattr, self.parameters, repeat(marks.ATTRIBUTE)))
 
     def confirm_reduced(self, pipelined: bool) -> None:
-        """This may communicate, so it comes after all other checks of a call."""
+        """Raise if the gradients are not synced. It may communicate, so it comes last."""
         for wrapper in self.wrappers:
             wrapper.confirm_reduced(pipelined)
 
@@ -262,7 +269,7 @@ _serials = itertools.count()
 
 
 class Tree:
-    """The modules inside a root, and the wrappers among them.
+    """The modules inside a root, and the wrappers among them, kept until anything in it changes.
 
     Attributes:
         serial: Names this tree in a plan, which must not hold it.
@@ -293,7 +300,7 @@ class Tree:
         self._others = [tables[at][name] for at, name in others]
 
     def _find_units_around(self, modules: list[nn.Module]) -> None:
-        """The root may be a submodule, whose parameters belong to a `fully_shard` unit further out."""
+        """The root may be a submodule, whose parameters belong to an outer `fully_shard` unit."""
         self.units_around: list[weakref.ref[nn.Module]] = []
         try:
             self.units_around += map(weakref.ref, fully_shard.units_around(set(map(id, modules))))
@@ -314,7 +321,7 @@ class Tree:
         return [root, *self._inner]
 
     def parameters(self, root: nn.Module) -> list[Tensor] | None:
-        """The parameters that the tables now hold, with repeats. None if the tree is outdated."""
+        """The parameters that the modules now hold, with repeats. None if the tree is stale."""
         modules = self.modules(root)
         tables = self._tables_of(modules)
         try:
@@ -353,7 +360,7 @@ def _walk(root: nn.Module) -> tuple[Tree, list[Tensor]]:
 
 
 def contents_of(root: nn.Module) -> object:
-    """Equal to a later value only if `root` holds the same modules, and parameters by their ids."""
+    """A value that changes whenever `root` gains, loses or replaces a module or a parameter."""
     tree, parameters = _walk(root)
     tree.keep_on(root)
     return tree.serial, list(map(id, parameters))

@@ -1,4 +1,8 @@
-"""The first half of a call: local powers, the all-reduce, and the root."""
+"""The first half of a call: local powers, the all-reduce, and the root.
+
+A power is the sum of |x| ** order over some elements, or their largest |x| for order inf. Unlike
+norms, powers can be added up over the shards.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.flo
 
 
 class Norms(NamedTuple):
+    """What the all-reduce returns."""
+
     values: Tensor  # by column, on the gradients' device, in its widest dtype, and ours to keep
     own: Tensor  # those of this replica. They are `values` itself unless replicas have compared.
     columns: Columns
@@ -41,7 +47,7 @@ class Norms(NamedTuple):
 def total_norm(
     gradients: Gradients, order: float, error_if_nonfinite: bool
 ) -> tuple[float | Tensor, Tensor]:
-    """The norm in full precision, and as the caller gets it."""
+    """The norm in full precision, and as the tensor that the caller gets."""
     norm: float | Tensor
     if order == 2 and gradients.plan.columns.length == 1 and devices.is_host(gradients.device):
         # The usual call on the CPU, where a number is cheaper than an operator.
@@ -76,10 +82,13 @@ def measure(
     replicas: Chain | None = None,
     entry: Sequence[float | Tensor] = (),
 ) -> Norms:
-    """The norm for each column. The ranks along `replicas` take the largest of theirs.
+    """The norm for each column of the plan.
 
-    In a pipeline, either all stages pass `replicas` or none, but it may be empty on some. `entry`
-    has this rank's own numbers for all the others, which must not be negative.
+    Args:
+        skip: Whether this rank asks to skip the step.
+        replicas: Groups whose ranks take the largest of their norms. In a pipeline, either all
+            stages pass this or none, but it may be empty on some.
+        entry: This rank's own numbers for all the others, which must not be negative.
     """
     powers = _reduced_powers(gradients, order, skip, replicas, entry)
     columns, entries = gradients.plan.columns, None
@@ -152,9 +161,9 @@ def _reduced_powers(
 
 
 def _batches_to_measure(gradients: Gradients, order: float) -> list[Batch]:
-    plan, batches = gradients.plan, gradients.batches.items + gradients.outsiders
+    plan, batches = gradients.plan, gradients.batches.items + gradients.unclipped
     if plan.has_partial:
-        sections = plan.sections + plan.outsider_sections
+        sections = plan.sections + plan.unclipped_sections
         batches = _reduced_batches(sections, gradients.tensors, gradients.foreach)
     if plan.columns.weights:
         batches += _reduced_batches(plan.weight_sections, gradients.weights(order), None)
@@ -162,7 +171,7 @@ def _batches_to_measure(gradients: Gradients, order: float) -> list[Batch]:
 
 
 def _add_powers(buffer: Buffer, gradients: Gradients, order: float) -> None:
-    """Each batch adds its share to the sums of its row, and the sums go into their columns."""
+    """Add up the batches' weighted powers by slot, and put the sums into their columns."""
     plan, maximum, home = gradients.plan, order == math.inf, buffer.device
     started = set()
     for batch in _batches_to_measure(gradients, order):
@@ -193,7 +202,7 @@ def _add_powers(buffer: Buffer, gradients: Gradients, order: float) -> None:
 
 
 def _reduce(powers: Tensor, buffer: Buffer, route: Route, axis: Axis, maximum: bool) -> Tensor:
-    """The result may lie on another device, if the group needs that."""
+    """All-reduce over one axis. The result may lie on another device, if the group needs that."""
     if powers is buffer.rows[0] and axis in buffer.at_home:
         _all_reduce_(powers, axis, maximum, buffer.bits)
     else:
@@ -203,6 +212,7 @@ def _reduce(powers: Tensor, buffer: Buffer, route: Route, axis: Axis, maximum: b
 
 
 def _reduce_by_row(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
+    """For layouts without a common group: reduce each row over its own, then add up the rows."""
     rows, home = list(rows), rows[0].device
     for axis, chosen in route.by_row.items():
         sent = torch.cat([move(rows[row], route.device_for(axis, home)) for row in chosen])
@@ -216,7 +226,7 @@ def _reduce_by_row(rows: list[Tensor], route: Route, maximum: bool) -> Tensor:
 def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> None:
     """Orders of 0 and below, as torch defines them: the norm of the tensors' norms."""
     plan = gradients.plan
-    sources = [(plan.sections + plan.outsider_sections, gradients.tensors)]
+    sources = [(plan.sections + plan.unclipped_sections, gradients.tensors)]
     if plan.columns.weights:
         sources.append((plan.weight_sections, gradients.weights(order)))
     by_slot: dict[int, list[Tensor]] = {}
@@ -227,7 +237,7 @@ def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> N
                     by_slot.setdefault(slot, []).append(tensor.to_dense())
     by_column: dict[int, list[Tensor]] = {}
     for term in plan.slots.terms:
-        own_order = math.inf if term.column in plan.columns.outsiders else order
+        own_order = math.inf if term.column in plan.columns.unclipped else order
         for tensor in by_slot.get(term.slot, ()):
             norm = move(plain_norm(tensor, own_order, devices.widest(tensor.device)), row.device)
             if gradients.factors and term.slot < plan.slots.count:
@@ -235,15 +245,15 @@ def _write_unsharded_norms(row: Tensor, gradients: Gradients, order: float) -> N
             by_column.setdefault(term.column, []).append(norm)
     row.zero_()
     for column, norms in by_column.items():
-        own_order = math.inf if column in plan.columns.outsiders else order
+        own_order = math.inf if column in plan.columns.unclipped else order
         row[column] = vector_norm(torch.stack(norms), own_order)
 
 
 class Buffer:
-    """A row of columns for each row of the route, and beside each the sums by slot.
+    """The tensors that a plan reuses in every call: the rows to all-reduce, and their sums by slot.
 
     Attributes:
-        at_home: The groups that can reduce it where it lies.
+        at_home: The groups that can reduce it on the device where it lies.
     """
 
     def __init__(self, route: Route, columns: Columns, slots: Slots, device: torch.device) -> None:
@@ -285,7 +295,10 @@ def _all_reduce_(powers: Tensor, axis: Axis, maximum: bool, bits: Tensor | None 
 def partial_terms(
     sections: Sequence[Section], tensors: Sequence[Tensor | None]
 ) -> dict[int, tuple[Tensor, Layout]]:
-    """By the index of their pieces, and in the model's order, which the ranks share."""
+    """The Partial gradients, by the index of their pieces, in an order that all ranks share.
+
+    Each rank holds a term of such a gradient, and only the whole sum has a norm.
+    """
     terms = {}
     for section in sections:
         if section.layout.partial:

@@ -32,7 +32,7 @@ _MOST_KEPT, _MOST_UNOWNED = 64, 2**16
 
 
 class Owners(NamedTuple):
-    """It must not outlive the call."""
+    """The models and wrappers around some parameters. It must not outlive the call."""
 
     models: Sequence[nn.Module] = ()  # the outermost modules, in the order of their parameters
     wrappers: Sequence[Wrapper] = ()  # of the units that manage any of the parameters
@@ -49,7 +49,7 @@ NO_OWNERS = Owners()
 
 @dataclass(frozen=True, eq=False)
 class _Entry:
-    """Parameters that have the same owners share one."""
+    """The models and units around one parameter. Parameters with the same ones share an entry."""
 
     models: tuple[weakref.ref[nn.Module], ...]
     units: tuple[weakref.ref[nn.Module], ...]
@@ -62,14 +62,14 @@ _UNOWNED = _Entry((), ())
 
 
 class _KeptWrappers(deque[list[Wrapper]]):
-    """They hold their units' records, so they live on their model, as a `Tree` does."""
+    """Wrappers hold their units' records, so they are kept on their model, as a `Tree` is."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return set, ()
 
 
 class WeakOwners:
-    """Those of all lists whose parameters have these entries."""
+    """`Owners` in a form that may be kept, for all lists whose parameters have these entries."""
 
     def __init__(self, entries: Sequence[_Entry]) -> None:
         self._entries = entries
@@ -101,7 +101,7 @@ class WeakOwners:
         self._key = _weak([*models, *replicating])
 
     def get(self) -> Owners | None:
-        """None if a model has died."""
+        """The owners, or None if a model has been freed."""
         alive = _alive(self._refs)
         if len(alive) < len(self._refs):
             if any(map(_Entry.is_dead, self._entries)):
@@ -115,6 +115,8 @@ class WeakOwners:
 
 
 class _Index:
+    """See Note [The index of owners]."""
+
     def __init__(self, version: object) -> None:
         self.version = version
         self.entries: dict[Hashable, _Entry] = {}
@@ -148,7 +150,7 @@ class _Index:
             self.by_list.clear()
 
     def learn(self, params: list[Tensor], models: list[nn.Module]) -> None:
-        """`models` are those that hold any of `params`."""
+        """Enter `params`, and all other parameters of `models`, which are those that hold any."""
         self.by_list.clear()
         self._forget(set(map(weakref.ref, models)))
         owners: dict[int, tuple[dict[Any, None], dict[Any, None]]] = {}
@@ -174,7 +176,7 @@ class _Index:
         self.flattened.update(id(param) for param in params if hasattr(param, FLATTENED))
 
     def _forget(self, models: set[weakref.ref[nn.Module]]) -> None:
-        """What was known of these models, of dead ones, and of an empty list."""
+        """Drop the entries of these models, of freed ones, and of empty lists."""
         entries = list(self.entries.values())
         old = {each for each in set(entries) if each.is_dead() or models.intersection(each.models)}
         if entries.count(_UNOWNED) > _MOST_UNOWNED:
@@ -199,7 +201,7 @@ def _current_index() -> _Index:
 
 
 def owners_of(params: list[Tensor], ids: list[int], has_flattened: bool) -> Owners:
-    """`ids` are those of `params`. `has_flattened` says that FSDP1 may have tagged some."""
+    """The owners of `params`, whose ids are `ids`. With `has_flattened`, some may be FSDP1's."""
     index, key = _current_index(), hash((has_flattened, *ids))
     index.check(ids[0])
     if (kept := index.by_list.get(key)) and (owners := kept.get()):
@@ -221,7 +223,7 @@ def owners_of(params: list[Tensor], ids: list[int], has_flattened: bool) -> Owne
 
 
 def owners_of_an_empty_list(pipelined: bool) -> Owners:
-    """The models of which a filter by `.grad` may leave one rank nothing, and the others some."""
+    """The models in which a filter by `.grad` may leave this rank nothing, and other ranks some."""
     index, key = _current_index(), ("empty", pipelined, groups_version())
     if not index.knows(key):
         models = _models_with_uneven_gradients(pipelined)

@@ -111,8 +111,8 @@ def check_skip_can_reach(gradients: Gradients) -> None:
     has_groups = plan.route.everyone or any(layout.axes or layout.mesh for layout in plan.layouts)
     if not has_groups and world_size() > 1:
         raise ValueError(
-            "`skip` has to reach every rank that holds the model, but these parameters name no "
-            "group. Pass process_group to the GradClipper, or build it from the DDP module."
+            "`skip` has to reach every rank that holds the model, but these parameters belong to "
+            "no group. Pass process_group to the GradClipper, or build it from the DDP module."
         )
     if units_under_join(gradients.model):
         raise ValueError(

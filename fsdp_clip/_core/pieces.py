@@ -1,4 +1,4 @@
-"""A piece is what this rank holds of one parameter. Its module gives it a name, and marks."""
+"""A piece is what this rank holds of one parameter, with its name, its marks and its layout."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Piece:
 
 @dataclass(slots=True)
 class ModuleInfo:
-    """What a module gives to its parameters."""
+    """What a module passes on to its parameters."""
 
     root: int  # which of the given modules it was first found in
     prefix: str  # without the names of wrappers
@@ -38,31 +38,31 @@ class ModuleInfo:
 
 
 def module_infos(roots: list[nn.Module]) -> dict[nn.Module, ModuleInfo]:
-    """All modules, in torch's order."""
-    homes: dict[nn.Module, ModuleInfo] = {}
+    """The info of each module inside `roots`, in the order of `modules()`."""
+    infos: dict[nn.Module, ModuleInfo] = {}
     for index, root in enumerate(roots):
-        _enter(root, ModuleInfo(index, "", marks_of(root)), homes)
+        _enter(root, ModuleInfo(index, "", marks_of(root)), infos)
     # A module's marks extend to what was added inside it since, such as adapters.
-    waiting = [module for module, home in homes.items() if home.marks]
+    waiting = [module for module, info in infos.items() if info.marks]
     while waiting:
         module = waiting.pop()
         for _, child in _children(module):
-            merged = union(homes[module].marks, homes[child].marks)
-            if len(merged) > len(homes[child].marks):
-                homes[child].marks = merged
+            merged = union(infos[module].marks, infos[child].marks)
+            if len(merged) > len(infos[child].marks):
+                infos[child].marks = merged
                 waiting.append(child)
-    return homes
+    return infos
 
 
-def _enter(module: nn.Module, home: ModuleInfo, homes: dict[nn.Module, ModuleInfo]) -> None:
-    if module in homes:
+def _enter(module: nn.Module, info: ModuleInfo, infos: dict[nn.Module, ModuleInfo]) -> None:
+    if module in infos:
         return
-    homes[module] = home
+    infos[module] = info
     replicates = isinstance(module, DistributedDataParallel | DataParallel)
     for name, child in _children(module):
         is_wrapped = replicates or name in WRAPPER_ATTRIBUTES
-        prefix = home.prefix if is_wrapped else f"{home.prefix}{name}."
-        _enter(child, ModuleInfo(home.root, prefix, marks_of(child)), homes)
+        prefix = info.prefix if is_wrapped else f"{info.prefix}{name}."
+        _enter(child, ModuleInfo(info.root, prefix, marks_of(child)), infos)
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

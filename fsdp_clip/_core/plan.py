@@ -1,4 +1,4 @@
-"""A plan is all that a call needs to know apart from the gradients themselves."""
+"""A plan is all that a call needs to know beside the gradients. It is kept between calls."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .missing import MissingCheck, check_hidden_weights
 from .model import MOST_PLANS, Model, contents_of, placements_of
 from .pieces import Piece
 from .route import route_for
-from .slots import OUTSIDER, UNLABELLED, Columns, Slot, Slots
+from .slots import UNCLIPPED, UNLABELLED, Columns, Slot, Slots
 
 
 class Section(NamedTuple):
@@ -32,18 +32,16 @@ class Section(NamedTuple):
 
 
 class Plan:
-    """See Note [Invariants]. Making one checks the call, and sends nothing.
+    """The pieces of one model, with their route and their slots. See Note [Invariants].
 
     Args:
         scope: None if nothing is to be measured.
         columns: What the all-reduce carries, if that is more than the total norm.
         by_parameter: Keep a piece for each parameter, also inside FSDP1's flat parameters.
-        multiplied: The modules that have a factor of their own.
+        multiplied: The modules that have a factor of their own in `multiply_by`.
 
     Attributes:
-        own_count: The first so many pieces are clipped. The rest are an optimizer's outsiders.
-        has_seen_gradients: A call under this plan has had some.
-        has_loose_parameters: One has looked in vain for the model of some that have none.
+        own_count: The first so many pieces are clipped. Only an optimizer holds the rest.
     """
 
     def __init__(
@@ -68,18 +66,18 @@ class Plan:
         if multiplied:
             pairs = zip(slots, _holders_of(multiplied, model, own), strict=True)
             slots = [slot._replace(holders=holders) for slot, holders in pairs]
-        slots += [OUTSIDER] * (len(pieces) - len(own))
+        slots += [UNCLIPPED] * (len(pieces) - len(own))
         if not by_parameter and any(piece.span for piece in pieces):
             pieces, slots = _join_members(pieces, slots)
         self.pieces = pieces
-        self.own_count = len(slots) - slots.count(OUTSIDER)
+        self.own_count = len(slots) - slots.count(UNCLIPPED)
         self.missing = MissingCheck(pieces[: self.own_count])
         self.columns = columns or Columns.of(pipelined=self.route.scope.pipelined)
         self.slots = Slots(slots, self.columns)
         self.buffers: dict[Hashable, Any] = {}
 
         self.sections = self._sections(range(self.own_count))
-        self.outsider_sections = self._sections(range(self.own_count, len(pieces)))
+        self.unclipped_sections = self._sections(range(self.own_count, len(pieces)))
         self.weight_sections = []
         if self.columns.weights:
             values = [index for index in range(self.own_count) if not pieces[index].is_packed]
@@ -94,7 +92,7 @@ class Plan:
         self._is_in_order = self._positions == list(range(len(model.parameters)))
 
     def cut(self, by_parameter: list[Any]) -> list[Tensor | None]:
-        """From a local tensor, or None, for each of the model's parameters, one for each piece."""
+        """Turn a list of local tensors, or None, by parameter into one by piece."""
         tensors = by_parameter
         if not self._is_in_order:
             tensors = [by_parameter[position] for position in self._positions]
@@ -164,7 +162,7 @@ def plan_for(
 
 
 def _distinct_layouts(model: Model, pieces: list[Piece], measures: bool) -> list[Layout]:
-    """Those of the parameters count too, so that the route does not depend on the gradients."""
+    """All layouts that the route must cover. It must not depend on which gradients exist."""
     by_id = {id(piece.layout): piece.layout for piece in pieces}  # far fewer to hash
     by_id |= {id(piece.gradient_layout): piece.gradient_layout for piece in pieces}
     named = *layouts_around(model, measures), *module_layouts(model)
@@ -172,7 +170,7 @@ def _distinct_layouts(model: Model, pieces: list[Piece], measures: bool) -> list
 
 
 def _join_members(pieces: list[Piece], slots: list[Slot]) -> tuple[list[Piece], list[Slot]]:
-    """Make one piece of the neighbours in a flat parameter that count alike."""
+    """Make one piece of the neighbours in a flat parameter that have the same layout and slot."""
     joined: list[Piece] = []
     joined_slots: list[Slot] = []
     for piece, slot in zip(pieces, slots, strict=True):
@@ -200,10 +198,10 @@ def _common_span(first: Piece, second: Piece) -> tuple[int, int] | None:
 
 
 def _holders_of(modules: Sequence[nn.Module], model: Model, pieces: list[Piece]) -> list[Holders]:
-    """A piece of a flat parameter goes by its module, and any other by its parameter."""
+    """For each piece, which of `modules` hold it. One in a flat parameter goes by its module."""
     contents = []
     for module in modules:
-        params = (model.replaced.get(id(param), param) for param in module.parameters())
+        params = model.real_parameters(module.parameters())
         contents.append({*map(id, module.modules()), *map(id, params)})
     keys = [piece.owner if piece.span else id(model.parameters[piece.position]) for piece in pieces]
     return [tuple(place for place, ids in enumerate(contents) if key in ids) for key in keys]

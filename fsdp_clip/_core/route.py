@@ -1,4 +1,11 @@
-"""Find the fewest existing groups that hold whole copies of some layouts."""
+"""A route is the all-reduces of one call, and the weight of each layout in them.
+
+The weights make every element of the unsharded gradient count once in the sum over the ranks: a
+shard that R of the reducing ranks hold has the weight 1/R.
+
+Every rank comes to the same route on its own, from groups that already exist. It follows from the
+layouts and the arguments, never from which gradients exist.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +24,16 @@ from .layout import Axis, Layout, Scope, world_axis
 
 
 class Share(NamedTuple):
-    """How the pieces of one layout count."""
+    """The row of the buffer that one layout adds to, and its weight there."""
 
     row: int
     fraction: float
 
 
 class Route(NamedTuple):
-    """Layouts add into rows, which are then reduced: `by_row`, `common`, and `between_stages`.
+    """The groups to reduce over, in this order: `by_row`, `common`, and `between_stages`.
 
-    There is one row, and nothing in `by_row`, unless the layouts lack a common group.
+    The buffer has one row, and `by_row` is empty, unless the layouts lack a common group.
     """
 
     scope: Scope
@@ -44,17 +51,18 @@ class Route(NamedTuple):
 
     @property
     def is_local(self) -> bool:
+        """Whether the norm needs no communication."""
         return not (self.by_row or self.common or self.between_stages)
 
     def device_for(self, axis: Axis, home: torch.device) -> torch.device:
-        """Where a tensor from `home` must be for `axis` to carry it, on all its ranks alike."""
+        """The device on which `axis` carries a tensor from `home`. All its ranks choose alike."""
         scope = self.scope
         spans_stages = scope.pipelined and axis in (scope.stages, scope.whole)
         known = scope.device_type if spans_stages else self.device_type or scope.device_type
         home = CPU if home.type == "meta" else home
         return device_for(axis, home, known, self.device_index)
 
-    def idle_device(self) -> torch.device:
+    def default_device(self) -> torch.device:
         """The device of a rank that has no tensor to tell it by."""
         axis = next(iter(self.everyone), None)
         if device_type := self.scope.device_type or self.device_type:
@@ -71,6 +79,7 @@ class Route(NamedTuple):
 
 
 def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
+    """Choose the route, or raise if these layouts do not fit `scope`. This does not communicate."""
     stages, whole = scope.stages, scope.whole
     depth = stages.size if stages else 1
     _check(layouts, stages, whole)
@@ -115,7 +124,7 @@ def route_for(layouts: Sequence[Layout], scope: Scope) -> Route:
 
 
 def _count_reached(axes: Chain) -> int:
-    """Axes that meet only in this rank span a mesh. Any further ones may or may not add to it."""
+    """How many ranks `axes` reach at least. Those that meet only in this rank span a mesh."""
     spanning: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: -axis.size):
         if not axis.foreign and all(len(axis.ranks & other.ranks) == 1 for other in spanning):
@@ -124,7 +133,7 @@ def _count_reached(axes: Chain) -> int:
 
 
 def _named_axes(layouts: Sequence[Layout], common: Chain) -> Chain:
-    """`common` and the axes of `layouts`, less those that lie within another."""
+    """`common` and the axes of `layouts`, without those that lie within another."""
     named = list(common)
     axes = dict.fromkeys(axis for each in layouts for axis in each.axes if axis.size > 1)
     for axis in sorted(axes, key=lambda axis: -axis.size):
@@ -136,7 +145,7 @@ def _named_axes(layouts: Sequence[Layout], common: Chain) -> Chain:
 def _check(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -> None:
     depth = stages.size if stages else 1
     for each in layouts:
-        if each.elsewhere and depth == 1 and (whole or any(other.split for other in layouts)):
+        if each.off_mesh and depth == 1 and (whole or any(other.split for other in layouts)):
             raise ValueError(
                 "A DTensor's mesh does not include this rank, so the ranks would reduce unlike "
                 "layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise give each "
@@ -165,7 +174,7 @@ def _check(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -
 
 
 def _in_agreed_order(layouts: Sequence[Layout]) -> list[Layout]:
-    """Most axes first. Ties go by the age of the groups, the one order that ranks share."""
+    """Sort layouts alike on all ranks: most axes first, and then by the age of their groups."""
     if len(layouts) < 2:
         return list(layouts)
     age = {id(group): index for index, group in enumerate(registered_groups())}
@@ -181,7 +190,7 @@ Chain = tuple[Axis, ...]  # groups to reduce over, one after another
 
 
 def _chains_for(layouts: Sequence[Layout]) -> list[Chain]:
-    """Few chains, such that one of them holds whole copies of each layout."""
+    """As few chains as possible, such that each layout has one that holds whole copies of it."""
     split = [each for each in layouts if each.split]
     if not split:
         return [()]
@@ -234,6 +243,7 @@ def _chain_covers(chain: Chain, layout: Layout) -> bool:
 
 
 def _covers(outer: Axis, axes: Sequence[Axis]) -> bool:
+    """Whether the ranks of `outer` hold whole copies of a tensor that is split over `axes`."""
     shards = math.prod(axis.size for axis in axes)
     return outer.size % shards == 0 and all(_nests(axis, outer) for axis in axes)
 

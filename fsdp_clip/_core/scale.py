@@ -1,4 +1,8 @@
-"""The second half of a call: change the gradients in place, each element once."""
+"""The second half of a call: change the gradients in place, each element once.
+
+Autograd can give two parameters the same memory, or overlapping views, which must not be scaled
+twice.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ EPSILON = 1e-6
 
 
 def clip_(gradients: Gradients, max_norm: float | Tensor, norm: float | Tensor) -> None:
+    """Scale the gradients, whose norm is `norm`, down to `max_norm`, and apply their factors."""
     if only_measures(max_norm):
         if gradients.factors:
             scale_(gradients.batches, gradients.products)
@@ -62,7 +67,7 @@ def scale_(batches: Batches, scales: Tensor) -> None:
 def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
     """Multiply each group by its own scale, or all by a 0-dim one, and by their factors.
 
-    A factor that is not finite has made the step a skipped one, and would only spoil its gradients.
+    A factor that is not finite is left out. It has already caused the step to be skipped.
     """
     if scales.ndim:
         groups, device = gradients.plan.slots.groups, scales.device
@@ -74,7 +79,7 @@ def scale_groups_(gradients: Gradients, scales: Tensor) -> None:
 
 
 def unscale_(batches: Batches, loss_scale: Tensor) -> None:
-    """Divide by a GradScaler's scale, whose inverse float16 may be unable to hold."""
+    """Divide by a GradScaler's scale, without rounding its inverse to float16."""
     inverse = loss_scale.reciprocal()
     for batch in _each_element_once(batches, by_slot=False):
         factor = move(inverse, batch.device)
@@ -119,7 +124,7 @@ def _each_element_once(batches: Batches, by_slot: bool) -> Iterable[Batch]:
 
 
 def _merged(batches: list[Batch]) -> Iterable[Batch]:
-    """Layouts do not matter to a change, so batches that differ in nothing else become one."""
+    """Merge batches that differ only in their layouts, which do not matter to a write."""
     merged: dict[object, Batch] = {}
     for batch in batches:
         if (other := merged.get(batch.kind)) is not None:
@@ -177,7 +182,7 @@ def _separated(batches: list[Batch], by_slot: bool) -> Iterator[Batch]:
 
 
 def _writable(tensor: Tensor) -> Tensor:
-    """A view of the memory that holds the values of `tensor`, to which torch will write."""
+    """A view of the memory that holds the values of `tensor`, in a form that torch can write to."""
     if tensor.layout is not torch.strided:
         tensor = stored_values(tensor)
     if not is_ordinary(tensor):

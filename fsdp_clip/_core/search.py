@@ -1,7 +1,7 @@
-"""Find the modules that hold some parameters. A parameter has no pointer to its module.
+"""Find the modules that hold some parameters, as a parameter has no pointer to its module.
 
-`fully_shard` keeps a table of its units, which leads to all that lies inside them. Nothing leads to
-other modules, such as DDP, FSDP1 or a copy of a marked model, but the garbage collector's list.
+`fully_shard` keeps a table of its units, which leads to all that lies inside them. Other modules,
+such as DDP, FSDP1 or a copy of a marked model, are only in the garbage collector's list.
 """
 
 from __future__ import annotations
@@ -25,13 +25,15 @@ _last_holders: dict[int, list[weakref.ref[nn.Module]]] = {}  # by the id of a pa
 
 
 class Registration(NamedTuple):
+    """A parameter, a module that holds it, and its name there."""
+
     param: Tensor
     module: nn.Module
     name: str
 
 
 def remember(modules: Iterable[nn.Module]) -> None:
-    """These can then be found even if `gc.freeze()` hides them."""
+    """Keep weak references to `modules`, to find them even if `gc.freeze()` hides them."""
     _remembered.update(modules)
 
 
@@ -40,7 +42,7 @@ def remembered() -> list[nn.Module]:
 
 
 def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """Each once. This runs no code of theirs, as they may be anybody's, or only half built."""
+    """All modules in `roots`, each once. It runs none of their code, as some may be half built."""
     found: dict[int, nn.Module] = {}
     waiting = list(roots)[::-1]
     while waiting:
@@ -63,7 +65,7 @@ def sharded_modules() -> list[nn.Module]:
 
 
 def all_modules() -> list[nn.Module]:
-    """Those of the whole process. This takes about as long as a garbage collection."""
+    """All modules of the process. This takes about as long as a garbage collection."""
     return modules_in([*instances_of(nn.Module), *sharded_modules(), *remembered()])
 
 
@@ -81,7 +83,7 @@ def unfreeze() -> bool:
 
 
 def held_by(module: nn.Module) -> list[Tensor]:
-    """Its own parameters and, if it is a wrapper's unit, all forms of those that it manages."""
+    """The module's own parameters and, if it is a wrapper's unit, all that it manages."""
     own: list[Tensor] = [p for p in parameters_of(module).values() if isinstance(p, nn.Parameter)]
     kind = kind_of(module)
     return own if kind is None else own + kind.managed_by(module)
@@ -105,7 +107,7 @@ def outermost_around(inner: list[nn.Module], modules: list[nn.Module]) -> list[n
 
 
 def registrations_of(params: Sequence[Tensor]) -> list[Registration]:
-    """Where modules hold `params`. A loop of such calls searches only once."""
+    """Where modules hold `params`. A loop of such calls searches the process only once."""
     wanted = set(map(id, params))
     places = _known_registrations(wanted)
     for list_modules in (sharded_modules, all_modules):
@@ -151,11 +153,11 @@ def user_has_frozen() -> bool:
 
 
 def instances_of(*kinds: type) -> list[Any]:
-    """Those of the whole process, except for any that `gc.freeze()` has hidden.
+    """All objects of these classes in the process, except for any that `gc.freeze()` has hidden.
 
     This goes by type, as `isinstance` would wake up proxies. And it runs no Python code while it
-    holds the collector's list. That would let another thread go on, and a thread that is building
-    a tuple fails with a SystemError if anybody else holds that tuple.
+    holds the collector's list. That would let another thread go on, and a thread that is building a
+    tuple fails with a SystemError if anybody else holds that tuple.
     """
     wanted = {id(family) for kind in kinds for family in _subclasses_of(kind)}
     objects: list[Any] = []

@@ -1,4 +1,7 @@
-"""The buffer that is all-reduced: its columns, and which pieces add to which of them."""
+"""The columns of the all-reduced buffer, and which pieces add to which of them.
+
+A plain call has one column and one slot. `GradClipper`'s options add more.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ class Columns(NamedTuple):
     tracked: range  # one for each label of `track`
     groups: range  # one for each label of `clip_by`
     weights: range  # like `total` and `tracked`, for the weights
-    outsiders: range  # gradients that an optimizer holds and the clipper does not
+    unclipped: range  # gradients that an optimizer holds and the clipper does not
     skip: range  # above 0 if a rank asks to skip the step
     float64: range  # above 0 if a stage has float64 parameters
     ranks: range  # an entry for each rank of the world, which is no power and only it fills in
@@ -30,18 +33,18 @@ class Columns(NamedTuple):
         tracked: int = 0,
         groups: int = 0,
         weights: bool = False,
-        outsiders: bool = False,
+        unclipped: bool = False,
         skip: bool = False,
         ranks: int = 0,
     ) -> Columns:
-        """Every rank must ask for the same."""
+        """The columns for these options, which must be the same on every rank."""
         of_weights = 1 + tracked if weights else 0
-        widths = 1, tracked, groups, of_weights, outsiders, skip, pipelined, ranks * RANK_ENTRY
+        widths = 1, tracked, groups, of_weights, unclipped, skip, pipelined, ranks * RANK_ENTRY
         return cls(*(range(start, stop) for start, stop in pairwise(accumulate((0, *widths)))))
 
     @property
     def length(self) -> int:
-        """Without the ranks' entries."""
+        """The number of columns before the ranks' entries."""
         return self.ranks.start
 
 
@@ -52,11 +55,11 @@ class Slot(NamedTuple):
     group: int | None = None  # which label of `clip_by`
     # A tied weight counts once in the total. Under two labels, it counts in full under each.
     factor: float = 1
-    is_outsider: bool = False
+    is_unclipped: bool = False
     holders: tuple[int, ...] = ()  # which modules of `multiply_by`
 
 
-UNLABELLED, OUTSIDER = Slot(), Slot(is_outsider=True)
+UNLABELLED, UNCLIPPED = Slot(), Slot(is_unclipped=True)
 
 
 class Term(NamedTuple):
@@ -68,7 +71,7 @@ class Term(NamedTuple):
 
 
 class Slots:
-    """Numbers the slots. Those of the weights, if they are measured, follow the gradients'.
+    """Numbers the slots of a plan. Those of the weights, if measured, follow the gradients'.
 
     Attributes:
         groups: For each slot, the group whose scale it takes. One past the last stands for 1.
@@ -86,8 +89,8 @@ class Slots:
 
         self.terms: list[Term] = []
         for slot, number in numbers.items():
-            if slot.is_outsider:
-                self.terms.append(Term(number, columns.outsiders.start))
+            if slot.is_unclipped:
+                self.terms.append(Term(number, columns.unclipped.start))
                 continue
             self._add_norms(slot, number, columns.total.start)
             if columns.weights:
@@ -101,7 +104,7 @@ class Slots:
         return self.count + slot
 
     def _add_norms(self, slot: Slot, number: int, total: int) -> None:
-        """The columns of the labels follow that of their total."""
+        """Let slot `number` add to the column `total`, and to that of its label after it."""
         self.terms.append(Term(number, total))
         if slot.tracked is not None:
             self.terms.append(Term(number, total + 1 + slot.tracked, slot.factor))

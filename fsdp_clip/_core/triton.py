@@ -46,6 +46,7 @@ def is_default_on(device: torch.device) -> bool:
 
 
 def takes(like: Tensor, form: Form) -> bool:
+    """Whether this kernel can work on tensors like this one."""
     if _has_failed or isinstance(like, FakeTensor) or fake_mode() is not None:
         return False
     is_at_home = like.is_cpu if _is_interpreting() else like.is_cuda
@@ -98,7 +99,7 @@ class _Table(NamedTuple):
 
 
 def _table_of(batch: Batch) -> _Table:
-    """It is kept by its contents, so it is uploaded again whenever an address has changed."""
+    """The batch's table. It is cached by its contents, so a new address means a new upload."""
     tensors = batch.tensors
     columns = (
         tuple(batch.slots),
@@ -124,7 +125,7 @@ def _is_interpreting() -> bool:
 
 
 def _try_to_launch(batch: Batch, launch: Callable[[Any, dict[str, Any]], None]) -> bool:
-    """Whether it worked. A rank that raised would leave its peers waiting."""
+    """Launch, and return whether that worked. A rank that raised would leave its peers waiting."""
     global _has_failed
     if _has_failed:
         return False

@@ -1,7 +1,7 @@
-"""Refuse a clip by a norm that `get_total_norm` cannot have measured whole.
+"""Refuse a clip in two calls whose norm `get_total_norm` cannot have measured whole.
 
 A gradient shows neither FSDP1 nor a mark, and after a forward FSDP hides some gradients. Scripts
-make up for that by hand between the two calls, so only a result that is untouched is refused.
+correct that by hand between the two calls, so only a result that is untouched is refused.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from .route import route_for
 
 
 class _NormOrigin(NamedTuple):
+    """How `get_total_norm` has computed one of its results."""
+
     version: int
     value: Tensor  # a copy, as a collective changes a tensor without a new version
     order: float
@@ -33,7 +35,7 @@ class _NormOrigin(NamedTuple):
     stretches: list[tuple[int, int, int]]
 
     def shards_at(self, address: int) -> int | None:
-        """`stretches` must have been sorted."""
+        """Into how many shards the tensor at `address` counted as split. Sort `stretches` first."""
         index = bisect_right(self.stretches, address, key=itemgetter(0))
         start, size, shards = self.stretches[index - 1] if index else (0, 0, 0)
         return shards if address < start + size else None
@@ -44,7 +46,7 @@ _results: weakref.WeakKeyDictionary[Any, _NormOrigin] = weakref.WeakKeyDictionar
 
 
 def remembered(result: Tensor, measured: Gradients, order: float) -> Tensor:
-    """`result`, or a copy of it, which `check_norm` will know."""
+    """A copy of `result` that `check_norm` will recognise."""
     if not is_distributed() or fake_mode():
         return result
     with torch.inference_mode(False):  # or it would count no versions
@@ -68,13 +70,13 @@ def _version(norm: Tensor) -> int:
 
 
 def untouched(norm: Tensor) -> _NormOrigin | None:
-    """How `get_total_norm` came by `norm`, if it did, and nothing shows a change since."""
+    """The origin of `norm`, if `get_total_norm` returned it and nothing shows a change since."""
     measurement = _results.get(norm.untyped_storage()) if type(norm) is Tensor else None
     return measurement if measurement and _version(norm) == measurement.version else None
 
 
 def check_norm(gradients: Gradients, norm: Tensor) -> None:
-    """The ranks that share the gradients raise together, so this may communicate and sync."""
+    """Raise if `norm` has missed some gradients. It may communicate, so that all ranks raise."""
     if (measurement := untouched(norm)) is None:
         return
     model, plan = gradients.model, gradients.plan

@@ -31,7 +31,7 @@ def warn_once(message: str, never_raise: bool = False) -> None:
 
 
 def warn_left_out(check: str, lost: str | None) -> None:
-    """`lost` is the name that is missing. See Note [A lost name]."""
+    """Warn that `check` is left out, as torch lacks the name `lost`. See Note [A lost name]."""
     warn_once(
         f"torch {torch.__version__} lacks a private name ({lost}), so fsdp_clip leaves out "
         f"{check}, which torch's own clip lacks too. Upgrade fsdp_clip to get it back.",
@@ -40,7 +40,7 @@ def warn_left_out(check: str, lost: str | None) -> None:
 
 
 def callers_frame() -> tuple[FrameType | None, int]:
-    """The first frame outside this library and torch, and its `stacklevel` for the one who asks."""
+    """The first frame outside this library and torch, and its `stacklevel` for our caller."""
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLERS):
         frame, level = frame.f_back, level + 1

@@ -1,4 +1,7 @@
-"""Measure each rank's own gradient before it is averaged. `suspects.py` compares the ranks."""
+"""`blame`: measure each rank's gradient before it is averaged, and find the ranks that stand out.
+
+A rank's peers here are the ranks with which it averages its gradients.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ _MOST_PENDING = 16  # norms for each hook, before they are made one
 
 
 class LocalNorms(NamedTuple):
-    """What this rank's backward passes have added to one step."""
+    """The norms of what this rank's own backward passes have added to one step."""
 
     norms: list[Tensor] | None  # None if there are gradients, but no hook saw them
     axes: tuple[Axis, ...]  # along which its peers lie; empty if that is not known
@@ -55,13 +58,13 @@ class LocalNorms(NamedTuple):
         return vector_norm(stacked, dtype=devices.widest(stacked.device))
 
     def norm(self, finite_only: bool) -> float | None:
-        """This syncs with the host."""
+        """`total` as a number, or None if it was not measured. This syncs with the host."""
         if not self.norms:
             return None if self.norms is None else 0.0
         return self.total(finite_only).item()
 
     def rank_entry(self, gradients: Gradients, loss_scale: Tensor | None) -> list[float | Tensor]:
-        """What this rank adds to the all-reduce under `watch_ranks`: its norm, and who its peers are.
+        """What this rank all-reduces under `watch_ranks`: its norm, and who its peers are.
 
         Ranks count from 1 here, as those outside the model leave zeros.
         """
@@ -116,7 +119,7 @@ class Blame:
         return sources
 
     def follow_from_next_forward(self, model: Model | None) -> None:
-        """`fully_shard` makes its targets in each unit's first forward, and may yet be applied.
+        """Follow again in the next forward, as `fully_shard` makes its hooks' targets only then.
 
         Without `model`, this looks at nothing inside the roots, which may be half unpickled.
         """
@@ -129,6 +132,7 @@ class Blame:
                 self._wait_for(unit, Blame._follow_unit)
 
     def _wait_for(self, module: nn.Module, method: Callable[[Blame, nn.Module], None]) -> None:
+        """Call `method` once, before the next forward of `module`."""
         blame, waiting, key = weakref.ref(self), self._waiting, (id(module), method)
         target = weakref.ref(module)
 
@@ -156,6 +160,7 @@ class Blame:
                 self._hooks[id(target)] = _GradientHook(target, source.has_gradient)
 
     def close_step(self, gradients: Gradients) -> LocalNorms:
+        """Return this step's norms, and start afresh for the next."""
         sources = self.follow(gradients.model)
         self._last, hooks = self._measure(sources, gradients)
         for hook in hooks:
@@ -175,7 +180,7 @@ class Blame:
         return self._last
 
     def local_norms(self, gradients: Gradients) -> LocalNorms:
-        """That of the step under way, or else of the last one."""
+        """The norms of the step under way, or else those of the last one."""
         now, hooks = self._measure(self.follow(gradients.model), gradients)
         is_under_way = any(hook.norms.eager for hook in hooks)
         if replayed := _replayed(hooks):
@@ -185,7 +190,7 @@ class Blame:
     def _measure(
         self, sources: list[GradientSource], gradients: Gradients
     ) -> tuple[LocalNorms, list[_GradientHook]]:
-        """With the hooks that it comes from. Those without a gradient belong to another step."""
+        """The norms so far, and their hooks. Hooks without a gradient belong to another step."""
         # An expert's gradient comes from other ranks' tokens, and is averaged over fewer ranks.
         widths = {axes: _width(axes) for axes in dict.fromkeys(s.axes for s in sources)}
         axes = max(widths, key=_width, default=())
@@ -287,12 +292,12 @@ NO_SUSPECTS = Suspects({}, [], [], [])
 
 
 def find_suspects(mine: LocalNorms, is_finite: bool, peers: Peers) -> Suspects:
-    """Every rank must call this. It learns three numbers of each rank, and each suspect's host.
+    """Compare each rank's norm with its peers'. Every rank must call this.
 
-    If the step's gradients are finite, a norm that is not is from a batch that the loop dropped.
+    If the step's gradients are finite, a norm that is not comes from a batch that the loop dropped.
     """
     rank = this_rank()
-    length = int(peers.largest([world_size()]))  # a foreign group may join unlike worlds
+    length = int(peers.largest([world_size()]))  # a foreign group may join different worlds
     table = torch.full((3, length), _ABSENT, dtype=torch.float64, device="cpu")
     if mine.axes:
         norm = mine.norm(finite_only=is_finite)
@@ -319,16 +324,16 @@ def find_suspects(mine: LocalNorms, is_finite: bool, peers: Peers) -> Suspects:
 
 
 def _lowest_ranks(axes: tuple[Axis, ...]) -> tuple[int, int]:
-    """Peers average with each other, along one axis or two. The corner of that mesh names them.
+    """The lowest rank along the first and the last of the axes over which this rank averages.
 
-    It is the second of these ranks, as the first of them sees it.
+    Together these lead to the corner of its mesh of peers: the second number of the first rank.
     """
     lowest = [min(axis.ranks) for axis in axes if not axis.foreign] or [this_rank()]
     return lowest[0], lowest[-1]
 
 
 def describe_suspects(suspects: dict[int, str], peers: Peers) -> tuple[list[str], list[str]]:
-    """The suspects' hosts, and lines with each one's sentence. Every rank must call this."""
+    """The suspects' hosts, and a line for each with its sentence. Every rank must call this."""
     own_host = [(this_rank(), socket.gethostname())] if this_rank() in suspects else []
     hosts = dict(sorted(peers.union(own_host)))
     lines = [
@@ -341,7 +346,7 @@ def describe_suspects(suspects: dict[int, str], peers: Peers) -> tuple[list[str]
 
 
 def _outliers(norms: dict[int, float]) -> dict[int, float | None]:
-    """Those among some peers that stand out, each with the median of the others if it has one."""
+    """The ranks that stand out among some peers, each with the others' median if it has one."""
     found: dict[int, float | None] = {r: None for r, n in norms.items() if not math.isfinite(n)}
     # A norm of 0, as from tied rewards or a masked batch, tells nothing of what is usual.
     ordered = [] if found else sorted(filter(None, norms.values()))

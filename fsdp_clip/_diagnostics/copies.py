@@ -1,14 +1,19 @@
-"""For `validate`: add up the witnesses of each gradient's shards, and compare those of its copies.
+"""Compare the copies of a tensor across ranks, by their fingerprints. See Note [Fingerprints].
 
-See Note [Witnesses]. What a rank sends grows with the model's parameters, and not with its ranks.
+- `compare_gradients` finds replicas whose gradients differ, and `unequal_ties` does so for stages.
+- `marked_replicas` finds marked shards that do not differ.
+- `drifted_weights` finds replicas whose weights differ, and the ranks that are to blame.
+
+Every rank must make each call. What it sends grows with the parameters plus the ranks, and never
+with their product.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,18 +26,9 @@ from .._core.labels import ties_of
 from .._core.layout import Axis, Layout, Scope, this_rank, world_size
 from .explain import distinct_names
 from .fingerprints import (
-    ABSOLUTE_SUM,
-    COLUMNS,
-    COUNT,
-    CUT,
-    POSITIVE_SQUARES,
-    POWER,
-    PROJECTIONS,
-    SQUARES,
-    SUM,
     TOLERANCE,
-    Fingerprinter,
-    added_up,
+    Column,
+    fingerprints_of,
     have_matching_shards,
     norm_from,
     shard_index,
@@ -50,61 +46,68 @@ class Comparison(NamedTuple):
     disagreeing_ranks: list[int]
 
 
-def gradient_fingerprints(gradients: Gradients, order: float) -> Tensor:
-    """On the CPU, a row for each piece, for its gradient from all shards but the marked ones."""
-    maker, layouts = (
-        Fingerprinter(gradients.plan.route, gradients.device, order),
-        layouts_of(gradients),
-    )
-    rows = [maker.of(*pair) for pair in zip(gradients.tensors, layouts, strict=True)]
-    table = torch.stack(rows) if rows else torch.zeros(0, COLUMNS, device=CPU)
-    return added_up(gradients, table, layouts, peaks=math.isinf(order))
+class _SharedTable:
+    """A table with a row for each key that any rank has, in which each rank fills in its own.
 
+    Args:
+        keys: Those of all ranks, in the same order on each.
+        own_keys: Those of the values that this rank will pass.
+    """
 
-def layouts_of(gradients: Gradients) -> list[Layout]:
-    return [piece.gradient_layout for piece in gradients.plan.pieces]
+    def __init__(
+        self, peers: Peers, keys: Iterable[Hashable], own_keys: Iterable[Hashable]
+    ) -> None:
+        self._peers = peers
+        self.rows: dict[Any, int] = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        self.own_rows = [self.rows[key] for key in own_keys]
+
+    def highest(self, *columns: Tensor) -> list[Tensor]:
+        """For each of `columns`, the ranks' highest value in each row, or -inf if none has one."""
+        own = torch.column_stack(columns)
+        table = own.new_full((len(self.rows), own.size(1)), -math.inf)
+        table[self.own_rows] = own
+        widths = [1 if column.ndim == 1 else column.size(1) for column in columns]
+        return list(self._peers.largest(table).split(widths, 1))
+
+    def extremes(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The ranks' lowest and highest values in each row."""
+        highs, negated_lows = self.highest(values, -values)
+        return -negated_lows, highs
 
 
 def compare_gradients(
     gradients: Gradients, table: Tensor, order: float, peers: Peers
 ) -> list[Comparison]:
-    """For each gradient of the whole model, in the same order on all ranks."""
-    scope, layouts, rank = gradients.plan.route.scope, layouts_of(gradients), this_rank()
+    """Compare each gradient of the whole model. `table` has this rank's whole fingerprints."""
+    scope, pieces, rank = gradients.plan.route.scope, gradients.plan.pieces, this_rank()
+    layouts = [piece.gradient_layout for piece in pieces]
     keys = _keys(layouts, scope.stage)
-    own_names = [piece.name for piece in gradients.plan.pieces]
-    names = dict(sorted(peers.union(zip(keys, own_names, strict=True)), reverse=True))
-    places = {key: place for place, key in enumerate(sorted(names))}
-    rows = [places[key] for key in keys]
-
-    def highest(*columns: Tensor) -> list[Tensor]:
-        """Each has a row for each of this rank's pieces, and comes back with one for each key."""
-        mine = torch.column_stack(columns)
-        everyones = mine.new_full((len(places), mine.size(1)), -math.inf)
-        everyones[rows] = mine
-        widths = [1 if column.ndim == 1 else column.size(1) for column in columns]
-        return list(peers.largest(everyones).split(widths, 1))
+    named = zip(keys, (piece.name for piece in pieces), strict=True)
+    names = dict(sorted(peers.union(named), reverse=True))
+    shared = _SharedTable(peers, sorted(names), keys)
+    rows = shared.own_rows
 
     def this_rank_where(condition: Tensor, sign: int) -> Tensor:
         return table.new_full(condition.shape, -math.inf).masked_fill(condition, sign * rank)
 
-    finite = table[:, ABSOLUTE_SUM].isfinite()
+    finite = table[:, Column.ABSOLUTE_SUM].isfinite()
     # FSDP1 over uneven tensor parallelism cuts equal copies unlike. Only their norms then tell.
-    highest_cut, negated_lowest_cut = highest(table[:, CUT], -table[:, CUT])
-    is_cut_alike = (highest_cut == -negated_lowest_cut)[rows]
-    norms = table[:, SQUARES, None].sqrt()
-    projections = table[:, PROJECTIONS].where(is_cut_alike, norms).where(finite[:, None], 0)
+    lowest_cut, highest_cut = shared.extremes(table[:, Column.CUT])
+    is_cut_alike = (lowest_cut == highest_cut)[rows]
+    norms = table[:, Column.SQUARES, None].sqrt()
+    projections = table[:, Column.PROJECTIONS].where(is_cut_alike, norms).where(finite[:, None], 0)
     counts = [not scope.pipelined or all(a.position == 0 for a in each.tied) for each in layouts]
-    is_counted = table.new_tensor(counts).bool() & (table[:, COUNT] > 0)
-    high, negated_low, first, nonfinite = highest(
+    is_counted = table.new_tensor(counts).bool() & (table[:, Column.COUNT] > 0)
+    high, negated_low, first, nonfinite = shared.highest(
         projections, -projections, this_rank_where(is_counted, -1), this_rank_where(~finite, -1)
     )
     # The norm is as the lowest rank that counts it saw it.
-    power = table[:, POWER].where(first[rows, 0] == -rank, -math.inf)
+    power = table[:, Column.POWER].where(first[rows, 0] == -rank, -math.inf)
     is_high, is_low = projections == high[rows], -projections == negated_low[rows]
-    last_high, last_low, negated_first_high, negated_first_low, power, squares = highest(
+    last_high, last_low, negated_first_high, negated_first_low, power, squares = shared.highest(
         *(this_rank_where(is_end, sign) for sign in (1, -1) for is_end in (is_high, is_low)),
         power,
-        table[:, SQUARES],
+        table[:, Column.SQUARES],
     )
     # Of the two copies that lie furthest apart: the first rank of one, and the last of the other.
     one = -negated_first_high.maximum(negated_first_low)
@@ -112,7 +115,7 @@ def compare_gradients(
     apart = high + negated_low > TOLERANCE * squares.sqrt() + 1e-12
 
     found = []
-    for key, place in places.items():
+    for key, place in shared.rows.items():
         column = next(iter(apart[place].nonzero().flatten().tolist()), None)
         ranks = [] if column is None else [one[place, column], other[place, column]]
         norm = norm_from(power[place].item(), order) if first[place] > -math.inf else None
@@ -124,7 +127,7 @@ def compare_gradients(
 def _keys(layouts: Iterable[Layout], stage: int) -> list[_GradientKey]:
     """For each piece, a key that exactly its replicas share.
 
-    Marked axes are not added up over, as their ranks may hold unlike numbers of experts. Each
+    Marked axes are not added up over, as their ranks may hold different numbers of experts. Each
     position along them has keys of its own.
     """
     ordinals: dict[Axis, int] = {}
@@ -138,7 +141,7 @@ def _keys(layouts: Iterable[Layout], stage: int) -> list[_GradientKey]:
 
 
 def unequal_ties(gradients: Gradients, table: Tensor) -> Iterator[tuple[str, Axis]]:
-    """Tied parameters that lack an equal on some stage of their group."""
+    """The tied parameters whose gradient has no equal on some stage of their group."""
     route = gradients.plan.route
     stages = route.scope.stages
     if stages is None or not route.scope.pipelined:
@@ -157,17 +160,17 @@ def unequal_ties(gradients: Gradients, table: Tensor) -> Iterator[tuple[str, Axi
 
 
 def _are_equal(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    """Two stages may shard one weight differently, and then only sums over it can be compared."""
+    """Compare two fingerprints. If the tensors are sharded differently, only sums can tell."""
 
     def sums(row: tuple[float, ...]) -> list[float]:  # none moves by more than the distance
-        roots = [math.sqrt(row[column]) for column in (SQUARES, POSITIVE_SQUARES)]
-        root = math.sqrt(row[COUNT]) or 1
-        return [*roots, row[SUM] / root, row[ABSOLUTE_SUM] / root]
+        roots = [math.sqrt(row[column]) for column in (Column.SQUARES, Column.POSITIVE_SQUARES)]
+        root = math.sqrt(row[Column.COUNT]) or 1
+        return [*roots, row[Column.SUM] / root, row[Column.ABSOLUTE_SUM] / root]
 
     pairs = list(zip(sums(one), sums(other), strict=True))
-    if one[CUT] == other[CUT]:
-        pairs += zip(one[PROJECTIONS], other[PROJECTIONS], strict=True)
-    tolerance = TOLERANCE * math.sqrt(one[SQUARES]) + 1e-12
+    if one[Column.CUT] == other[Column.CUT]:
+        pairs += zip(one[Column.PROJECTIONS], other[Column.PROJECTIONS], strict=True)
+    tolerance = TOLERANCE * math.sqrt(one[Column.SQUARES]) + 1e-12
     return all(abs(a - b) <= tolerance for a, b in pairs)
 
 
@@ -176,10 +179,10 @@ _MarkKey = tuple[int, str, int, tuple[int, ...]]
 
 
 def marked_replicas(gradients: Gradients, table: Tensor, peers: Peers) -> list[str]:
-    """The names of those with the same weights and gradient all along an axis of their marks.
+    """The names of marked parameters with the same weights and gradient on all ranks of the mark.
 
-    Every rank must call this. `table` has the witnesses of the gradients. One that is zero says
-    nothing, as experts may start out alike and get no tokens.
+    `table` has the gradients' fingerprints. A gradient of zero says nothing, as experts may start
+    out equal and get no tokens.
     """
     pieces, scope = gradients.plan.pieces, gradients.plan.route.scope
     mine: dict[_MarkKey, tuple[int, int]] = {}  # a piece, and this rank's position along the axis
@@ -193,30 +196,22 @@ def marked_replicas(gradients: Gradients, table: Tensor, peers: Peers) -> list[s
     if not (keys and have_matching_shards(gradients, layouts, peers)):
         return []
 
-    # Each number goes in with both signs, so that one maximum gives its whole range.
-    weights, width = _witnesses_of_weights(gradients, layouts), PROJECTIONS.stop
-    own = table.new_full((len(keys), 2, 2 * width + 3), -math.inf)
-    for row, key in enumerate(keys):
-        if key in mine:
-            index, position = mine[key]
-            both = torch.stack([table[index], weights[index]])
-            norms, place = both[:, SQUARES].sqrt(), table.new_tensor([position])
-            own[row, 0] = torch.cat([both[:, PROJECTIONS].flatten(), norms, place])
-            own[row, 1] = -own[row, 0]
-    highs, negated_lows = peers.largest(own).unbind(1)
-    ranges, norms = highs + negated_lows, highs[:, -3:-1]
+    shards = zip(gradients.weights(2.0), layouts, strict=True)
+    marked_shards = [shard if layout.marked else None for shard, layout in shards]
+    _, weights = fingerprints_of(gradients, marked_shards, layouts)
+
+    # A row has the projections of the gradient and of the weights, their norms, and the position.
+    indices, width = [index for index, _ in mine.values()], Column.PROJECTIONS.stop
+    both = torch.stack([table[indices], weights[indices]], 1)
+    positions = table.new_tensor([position for _, position in mine.values()])
+    columns = both[..., Column.PROJECTIONS].flatten(1), both[..., Column.SQUARES].sqrt(), positions
+    lows, highs = _SharedTable(peers, keys, mine).extremes(torch.column_stack(columns))
+    ranges, norms = highs - lows, highs[:, -3:-1]
     distances = ranges[:, :-3].view(-1, 2, width).amax(2)
     are_alike = ((distances <= TOLERANCE * norms).all(1) & (norms[:, 0] > 0)).tolist()
     found = zip(keys, are_alike, ranges[:, -1].tolist(), strict=True)
     names = [name for (_, name, size, _), alike, span in found if alike and span == size - 1]
     return list(dict.fromkeys(names))
-
-
-def _witnesses_of_weights(gradients: Gradients, layouts: list[Layout]) -> Tensor:
-    maker = Fingerprinter(gradients.plan.route, gradients.device, order=None)
-    pairs = zip(gradients.weights(2.0), layouts, strict=True)
-    rows = [maker.of(shard if layout.marked else None, layout) for shard, layout in pairs]
-    return added_up(gradients, torch.stack(rows), layouts) if rows else torch.zeros(0)
 
 
 _BUCKETS = 4  # if more weights have drifted than this, several have their shards compared as one
@@ -225,7 +220,7 @@ _ANY_CUT = -1.0
 
 
 class WeightKey(NamedTuple):
-    """Exactly the copies of one weight share this."""
+    """What the copies of one weight have in common, and no other weight has."""
 
     stages: tuple[int, ...]
     marked: tuple[int, ...]  # the positions along its marked axes
@@ -244,16 +239,18 @@ class _Shard(NamedTuple):
     weight: WeightKey
     name: str
     layout: Layout
-    own: Tensor  # its witness
+    own: Tensor  # its fingerprint
     whole: Tensor  # the sum of that and the other shards'
 
     @property
     def cut(self) -> float:
-        return self.whole[CUT].item()
+        return self.whole[Column.CUT].item()
 
 
 class _Vote(NamedTuple):
-    lot: int
+    """One rank's fingerprint of its shards of the drifted weights in one bucket."""
+
+    bucket: int
     shards: int  # a number that exactly the ranks with copies of the same shards share
     rank: int
     fingerprint: tuple[float, ...]  # in tolerances
@@ -262,7 +259,11 @@ class _Vote(NamedTuple):
 def drifted_weights(
     gradients: Gradients, peers: Peers, known: Container[WeightKey] = ()
 ) -> list[Drift]:
-    """Every rank must call this, with named pieces. It leaves out the weights that are `known`."""
+    """The trainable weights whose copies differ, except for those that are `known`.
+
+    First the ranks compare whole weights, which takes a few numbers a parameter. Only if some have
+    drifted do they compare those weights' shards, which takes a few numbers a rank.
+    """
     shards = _shards(gradients, peers) if not peers.is_alone else []
     shards = [shard for shard in shards if shard.weight not in known]
     stage = gradients.plan.route.scope.stage
@@ -270,21 +271,20 @@ def drifted_weights(
     tolerances = _tolerances_exceeded(shards, [(weight, cut) for _, weight, cut, _ in held], peers)
     if not tolerances:
         return []
-    lots = {weight: number % _BUCKETS for number, weight in enumerate(tolerances)}
-    suspects = _suspects(peers.union(_votes(shards, tolerances, lots)))
+    buckets = {weight: number % _BUCKETS for number, weight in enumerate(tolerances)}
+    suspects = _suspects(peers.union(_votes(shards, tolerances, buckets)))
     names = {weight: name for _, weight, _, name in reversed(held)}
-    return [Drift(weight, names[weight], suspects[lot]) for weight, lot in lots.items()]
+    return [Drift(weight, names[weight], suspects[bucket]) for weight, bucket in buckets.items()]
 
 
 def _shards(gradients: Gradients, peers: Peers) -> list[_Shard]:
-    """Those of the trainable weights that may have copies. Each is read once."""
+    """This rank's shards of the trainable weights that may have copies."""
     pieces, route = gradients.plan.pieces, gradients.plan.route
     # Each has a row, read or not, so that which ranks add up rows follows from the layouts alone.
     layouts = [_terms_as_shards(piece.layout) for piece in pieces]
     if not have_matching_shards(gradients, layouts, peers):
         return []
-    maker = Fingerprinter(route, gradients.device, order=None)
-    rows = []
+    weights = []
     for param, shard, layout in zip(
         gradients.parameters, gradients.weights(2.0), layouts, strict=True
     ):
@@ -292,20 +292,15 @@ def _shards(gradients: Gradients, peers: Peers) -> list[_Shard]:
             is_compared = param.requires_grad and _may_have_copies(layout, route.scope)
         if shard is not None and shard.is_complex():
             shard = torch.view_as_real(shard.resolve_conj())
-        rows.append(maker.of(shard if is_compared else None, layout))
-    if not rows:
-        return []
-    table = torch.stack(rows)
-    own = table.to(CPU, copy=True).double()
-    wholes = added_up(gradients, table, layouts)
-
+        weights.append(shard if is_compared else None)
+    own, wholes = fingerprints_of(gradients, weights, layouts)
     names = distinct_names(gradients.model, pieces, route.scope)
     ties = ties_of(pieces, route.scope)
     shards = []
     for name, tie, layout, row, whole in zip(names, ties, layouts, own, wholes, strict=True):
         stages, label = tie or ((route.scope.stage,), name)
         weight = WeightKey(stages, tuple(axis.position for axis in layout.marked), str(label))
-        if whole[COUNT]:
+        if whole[Column.COUNT]:
             shards.append(_Shard(weight, name, layout, row, whole))
     return shards
 
@@ -317,7 +312,7 @@ def _may_have_copies(layout: Layout, scope: Scope) -> bool:
 
 
 def _terms_as_shards(layout: Layout) -> Layout:
-    """The terms of a Partial weight are meant to differ, just as shards are."""
+    """The layout with Partial axes as split ones, since such terms are meant to differ too."""
     return layout._replace(split=(*layout.split, *(axis for axis, _ in layout.partial)), partial=())
 
 
@@ -329,76 +324,72 @@ def _tolerances_exceeded(
     Projections tell only of copies that are cut into shards alike. Those that are not, as a tied
     weight may be on two stages, are compared by their norms and sums.
     """
-    keys = dict.fromkeys((weight, each) for weight, cut in held for each in (cut, _ANY_CUT))
-    rows = {key: row for row, key in enumerate(keys)}
-    norms = torch.full((len(rows),), math.inf, dtype=torch.float64, device=CPU)
-    lows = norms.new_full((len(rows), PROJECTIONS.stop), math.inf)
-    highs = -lows
+    own: dict[tuple[WeightKey, float], list[float]] = {}
     for shard in shards:
         norm, projections, sums = _summary(shard.whole.tolist())
-        for cut, numbers in ((shard.cut, projections), (_ANY_CUT, sums)):
-            row = rows[shard.weight, cut]
-            norms[row] = norm
-            lows[row] = highs[row] = norms.new_tensor(numbers)
-
-    ends = peers.largest(torch.column_stack([-norms, -lows, highs]))
-    negated_norms, negated_lows, highs = ends.split([1, lows.size(1), highs.size(1)], dim=1)
-    distances = (highs + negated_lows).amax(1).tolist()
-    tolerances = (TOLERANCE * -negated_norms + 1e-12).flatten().tolist()
-    return {
-        weight: tolerance
-        for (weight, _), distance, tolerance in zip(rows, distances, tolerances, strict=True)
-        if distance > tolerance
-    }
+        own[shard.weight, shard.cut] = [norm, *projections]
+        own[shard.weight, _ANY_CUT] = [norm, *sums]
+    keys = list(dict.fromkeys((weight, each) for weight, cut in held for each in (cut, _ANY_CUT)))
+    values = torch.tensor(list(own.values()), dtype=torch.float64, device=CPU)
+    values = values.view(len(own), 1 + Column.PROJECTIONS.stop)
+    lows, highs = _SharedTable(peers, keys, own).extremes(values)
+    distances = (highs - lows)[:, 1:].amax(1).tolist()
+    tolerances = (TOLERANCE * lows[:, 0] + 1e-12).tolist()
+    rows = zip(keys, distances, tolerances, strict=True)
+    return {weight: tolerance for (weight, _), distance, tolerance in rows if distance > tolerance}
 
 
 def _summary(whole: list[float]) -> tuple[float, list[float], list[float]]:
-    """A witness's norm, its projections, and as many numbers that are the same under any cut."""
-    norm, projections = math.sqrt(whole[SQUARES]), whole[PROJECTIONS]
+    """A fingerprint's norm, its projections, and as many numbers that no sharding changes."""
+    norm, projections = math.sqrt(whole[Column.SQUARES]), whole[Column.PROJECTIONS]
     if not math.isfinite(norm):
         stand_ins = [_NOT_FINITE] * len(projections)
         return _NOT_FINITE, stand_ins, stand_ins
-    return norm, projections, [norm, whole[SUM] / math.sqrt(whole[COUNT]), 0, 0]
+    return norm, projections, [norm, whole[Column.SUM] / math.sqrt(whole[Column.COUNT]), 0, 0]
 
 
 def _votes(
-    shards: list[_Shard], tolerances: dict[WeightKey, float], lots: dict[WeightKey, int]
+    shards: list[_Shard], tolerances: dict[WeightKey, float], buckets: dict[WeightKey, int]
 ) -> list[_Vote]:
-    """One for each lot and layout, as the layout decides which ranks hold the same shards."""
-    numbers = {weight: number for number, weight in enumerate(lots)}
+    """One vote for each bucket and layout, as the layout decides who holds the same shards."""
+    numbers = {weight: number for number, weight in enumerate(buckets)}
     alike: dict[tuple[int, Layout], list[_Shard]] = defaultdict(list)
     for shard in shards:
-        if shard.weight in lots:
-            alike[lots[shard.weight], shard.layout].append(shard)
+        if shard.weight in buckets:
+            alike[buckets[shard.weight], shard.layout].append(shard)
     votes = []
-    for (lot, layout), members in alike.items():
+    for (bucket, layout), members in alike.items():
         which = sorted((numbers[each.weight], each.cut) for each in members)
-        terms = torch.stack([e.own[PROJECTIONS] / tolerances[e.weight] for e in members])
+        terms = torch.stack([e.own[Column.PROJECTIONS] / tolerances[e.weight] for e in members])
         fingerprint = tuple(terms.where(terms.isfinite(), _NOT_FINITE).sum(0).tolist())
-        votes.append(_Vote(lot, hash((shard_index(layout), *which)), this_rank(), fingerprint))
+        votes.append(_Vote(bucket, hash((shard_index(layout), *which)), this_rank(), fingerprint))
     return votes
 
 
 def _suspects(votes: set[_Vote]) -> dict[int, frozenset[int]]:
-    """By lot. If no single shard stands out, all that hold its weights are suspects."""
+    """The suspects of each bucket. If no shard stands out, they are all that hold its weights."""
     copies: dict[tuple[int, int], list[_Vote]] = defaultdict(list)
     holders: dict[int, set[int]] = defaultdict(set)
     for vote in votes:
-        copies[vote.lot, vote.shards].append(vote)
-        holders[vote.lot].add(vote.rank)
+        copies[vote.bucket, vote.shards].append(vote)
+        holders[vote.bucket].add(vote.rank)
     outvoted: dict[int, set[int]] = defaultdict(set)
-    for (lot, _), own in copies.items():
-        outvoted[lot] |= _minority(own)
-    return {lot: frozenset(outvoted[lot] or holders[lot]) for lot in holders}
+    for (bucket, _), own in copies.items():
+        outvoted[bucket] |= _minority(own)
+    return {bucket: frozenset(outvoted[bucket] or holders[bucket]) for bucket in holders}
 
 
 def _minority(votes: list[_Vote]) -> set[int]:
-    """The ranks outside the largest camp, or all if two camps are as large."""
+    """The ranks outside the largest cluster of equal votes, or all ranks if there is a tie."""
     columns = zip(*(vote.fingerprint for vote in votes), strict=True)
-    camps = list(zip(*map(_clusters, columns), strict=True))
-    (largest, size), *runner_up = Counter(camps).most_common(2)
+    clusters = list(zip(*map(_clusters, columns), strict=True))
+    (largest, size), *runner_up = Counter(clusters).most_common(2)
     is_tie = any(other == size for _, other in runner_up)
-    return {vote.rank for vote, camp in zip(votes, camps, strict=True) if is_tie or camp != largest}
+    return {
+        vote.rank
+        for vote, cluster in zip(votes, clusters, strict=True)
+        if is_tie or cluster != largest
+    }
 
 
 def _clusters(values: tuple[float, ...]) -> list[float]:

@@ -49,10 +49,15 @@ def explain(
     top: int = 10,
     last: LastClip | None = None,
 ) -> Explanation:
-    """Every rank must call this. `own` is from `blame`, and `clip_by` has the groups of `last`."""
+    """Measure each parameter's gradient, and make the table. Every rank must call this.
+
+    Args:
+        own: This rank's norms from `blame`.
+        last: The clip to undo in the numbers, if the gradients are still as it left them.
+    """
     check_order(step.plan.route, order)
     scope, peers, model = step.plan.route.scope, peers_of(step), copy.copy(step.model)
-    shards, idle, moved = fetch(model)
+    shards, gradless, moved = fetch(model)
     pieces = describe(model, moved, checked=False)
     model.own_count = len(model.parameters)  # an optimizer's other parameters are measured too
     groups: list[int | None] = [None] * len(pieces)
@@ -66,18 +71,18 @@ def explain(
     columns = Columns.of(pipelined=scope.pipelined, tracked=len(labels.tracked))
     multiplied = step.factors.modules if step.factors else ()  # which are yet to be applied
     plan = Plan(model, pieces, scope, columns, labels, multiplied=multiplied)
-    gradients = Gradients(model, plan, plan.cut(shards), idle, factors=step.factors)
-    places = _parameter_infos(gradients, groups, peers)
-    title, by_name = _norms_by_name(gradients, order, labels.tracked, places, last, peers)
+    gradients = Gradients(model, plan, plan.cut(shards), gradless, factors=step.factors)
+    infos = _parameter_infos(gradients, groups, peers)
+    title, by_name = _norms_by_name(gradients, order, labels.tracked, infos, last, peers)
 
     nonfinite = {name: norm for name, norm in by_name.items() if not math.isfinite(norm)}
     finite = sorted(((n, v) for n, v in by_name.items() if n not in nonfinite), key=lambda p: -p[1])
-    backward_order = sorted(nonfinite, key=lambda name: places[name].order, reverse=True)
+    backward_order = sorted(nonfinite, key=lambda name: infos[name].order, reverse=True)
     lines = _table(title, {name: nonfinite[name] for name in backward_order}, finite, order, top)
     buffers = sorted(peers.union(_nonfinite_buffers(model)))
     if buffers:
         lines.append(
-            f"{len(buffers)} buffers are not finite, and a skip does not mend them: "
+            f"{len(buffers)} buffers are not finite, and a skip does not repair them: "
             f"{some_of(buffers)}"
         )
     found = find_suspects(own, not nonfinite, peers) if own else NO_SUSPECTS
@@ -101,7 +106,7 @@ class _ParameterInfo(NamedTuple):
 def _parameter_infos(
     gradients: Gradients, groups: list[int | None], peers: Peers
 ) -> dict[str, _ParameterInfo]:
-    """By name, for the parameters of all ranks, except frozen ones."""
+    """By name, the order and the group of the parameters of all ranks, except frozen ones."""
     plan, stage, mine = gradients.plan, gradients.plan.route.scope.stage, []
     with no_overrides():
         for index, (piece, param) in enumerate(zip(plan.pieces, gradients.parameters, strict=True)):
@@ -115,7 +120,7 @@ def _norms_by_name(
     gradients: Gradients,
     order: float,
     names: list[str],
-    places: dict[str, _ParameterInfo],
+    infos: dict[str, _ParameterInfo],
     last: LastClip | None,
     peers: Peers,
 ) -> tuple[str, dict[str, float]]:
@@ -124,10 +129,10 @@ def _norms_by_name(
     Each replica undoes its own clip, and then they take the largest of their norms.
     """
     total, *values = measure(gradients, order).values.tolist()
-    now = {name: norm for name, norm in zip(names, values, strict=False) if name in places}
+    now = {name: norm for name, norm in zip(names, values, strict=False) if name in infos}
     before, error, least_scale = now, math.inf, 1.0
     if last and all(last.scales):
-        scales = [last.scale_for(places[name]) for name in now]
+        scales = [last.scale_for(infos[name]) for name in now]
         before = {name: now[name] / scale for name, scale in zip(now, scales, strict=True)}
         # In-place changes that torch keeps no count of would still show in the norm.
         expected, least_scale = last.norms.own[0].item() * last.scales[0], min(last.scales)
@@ -146,7 +151,7 @@ def _norms_by_name(
 
 
 def distinct_names(model: Model, pieces: list[Piece], scope: Scope) -> list[str]:
-    """With their root's index in front where two roots share a name, and bare ones with a stage."""
+    """The pieces' names, with their model's index or their stage in front if they clash."""
     names = [piece.name for piece in pieces]
     if len(set(names)) < len(names):
         pairs = zip(names, roots_of(model, pieces), strict=True)
@@ -180,14 +185,14 @@ def _table(
 
 
 def _nonfinite_buffers(model: Model) -> list[str]:
-    """The names of those with a NaN. Masks and observers hold infinities, but statistics do not."""
+    """The names of the buffers with a NaN. An inf counts only in statistics, as masks have them."""
     names: list[str] = []
     peaks: list[Tensor] = []
-    for module, home in model.homes.items():
+    for module, info in model.infos.items():
         for name, buffer in module.named_buffers(recurse=False):
             if has_floats(shard := local_of(buffer)):
                 peak = shard.amax().to(devices.widest(shard.device))  # a NaN wins
-                names.append(home.prefix + name)
+                names.append(info.prefix + name)
                 peaks.append(devices.move(peak, peaks[0].device) if peaks else peak)
     found = torch.stack(peaks).tolist() if peaks else []
     return [

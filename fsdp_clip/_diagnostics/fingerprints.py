@@ -1,10 +1,10 @@
-"""Boil each gradient or weight down to a few numbers, a block at a time.
+"""Reduce each gradient or weight to a few numbers, a block at a time.
 
-Note [Witnesses]
-  A witness is a row of float64 numbers that add up over the shards of a gradient. So no gradient
-  is gathered, and the memory needed is that of one block. Its projections on random directions move
-  by about the distance between two gradients, so they catch a changed sign or order, which a norm
-  would miss. The directions are the same on every rank, and differ from shard to shard.
+Note [Fingerprints]
+  A fingerprint is a row of float64 numbers that add up over the shards of a tensor. So no tensor is
+  gathered, and the memory needed is that of one block. Its projections on random directions move by
+  about the distance between two tensors, so they catch a changed sign or order, which a norm would
+  miss. The directions are the same on every rank, and differ from shard to shard.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,16 +26,21 @@ from .._core.route import Route
 
 _ROW, _BLOCK = 2**12, 2**20  # elements to a direction, and to copy at a time
 
-# The columns of a witness.
-PROJECTIONS = slice(0, 4)
-POWER = 4  # the sum of |x| ** order, or for order inf the largest |x|
-SQUARES, POSITIVE_SQUARES, SUM, ABSOLUTE_SUM, COUNT = range(5, 10)
-CUT = 10  # alike for two gradients only if they are cut into shards alike
-COLUMNS = 11
+TOLERANCE = 1e-5  # replicas this close cannot move the norm beyond its promised accuracy
+
+
+class Column:
+    """The columns of a fingerprint."""
+
+    PROJECTIONS = slice(0, 4)
+    POWER = 4  # the sum of |x| ** order, or for order inf the largest |x|
+    SQUARES, POSITIVE_SQUARES, SUM, ABSOLUTE_SUM, COUNT = range(5, 10)
+    CUT = 10  # equal for two tensors only if they are cut into the same shards
+    WIDTH = 11
 
 
 class Fingerprinter:
-    """Makes the witnesses of this rank's shards. Without an order, it spares the costly sums."""
+    """Makes the fingerprints of this rank's shards. Without an order, it skips the costly sums."""
 
     def __init__(self, route: Route, home: torch.device, order: float | None) -> None:
         self._route, self._home, self._order = route, home, order
@@ -43,15 +49,15 @@ class Fingerprinter:
 
     def _draw(self, rows: int, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
-        shape = rows, PROJECTIONS.stop
+        shape = rows, Column.PROJECTIONS.stop
         drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
         return move(drawn, self._home).to(self._dtype)
 
     def of(self, grad: Tensor | None, layout: Layout) -> Tensor:
-        """Partial gradients are completed here, so the ranks with their terms must call too."""
-        witness = torch.zeros(COLUMNS, dtype=self._dtype, device=self._home)
+        """One shard's fingerprint. A Partial gradient is summed first, so its ranks must call."""
+        fingerprint = torch.zeros(Column.WIDTH, dtype=self._dtype, device=self._home)
         if grad is None or not grad.numel():
-            return witness
+            return fingerprint
         place = shard_index(layout)
         spans = list(_spans(grad.shape, _BLOCK))
         rows = [math.ceil(count / _ROW) for _, count in spans]
@@ -60,13 +66,13 @@ class Fingerprinter:
         if grad.layout is not torch.strided:
             grad = grad.to_sparse().to(torch.promote_types(grad.dtype, devices.widest(grad.device)))
         for (index, _), own in zip(spans, factors, strict=True):
-            self._add(self._values(_block(grad, index), layout), own, witness)
-        witness[COUNT].fill_(grad.numel())
-        witness[CUT].fill_(self._cut(place, grad.shape))
-        return witness
+            self._add(self._values(_block(grad, index), layout), own, fingerprint)
+        fingerprint[Column.COUNT].fill_(grad.numel())
+        fingerprint[Column.CUT].fill_(self._cut(place, grad.shape))
+        return fingerprint
 
     def _cut(self, place: int, shape: torch.Size) -> int:
-        """Few enough bits to add up exactly. Python's own hashes often have equal sums."""
+        """A hash of the shard's place and shape, with few enough bits to add up exactly."""
         digest = hashlib.blake2b(repr((place, *shape)).encode(), digest_size=4).digest()
         return int.from_bytes(digest, "little") % 2 ** (32 if self._dtype == torch.float64 else 10)
 
@@ -81,25 +87,27 @@ class Fingerprinter:
             real.copy_(reduce_terms(real, hop, operation))
         return values.abs() if values.is_complex() else values
 
-    def _add(self, values: Tensor, factors: Tensor, witness: Tensor) -> None:
+    def _add(self, values: Tensor, factors: Tensor, fingerprint: Tensor) -> None:
         rows = torch.nn.functional.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW)
-        witness[PROJECTIONS] += (rows @ self._directions * factors).sum(0)
-        witness[SQUARES] += values.dot(values)
-        witness[SUM] += values.sum()
+        fingerprint[Column.PROJECTIONS] += (rows @ self._directions * factors).sum(0)
+        fingerprint[Column.SQUARES] += values.dot(values)
+        fingerprint[Column.SUM] += values.sum()
         if self._order is None:
             return
         sizes, positive = values.abs(), values.clamp(min=0)
-        witness[POSITIVE_SQUARES] += positive.dot(positive)
-        witness[ABSOLUTE_SUM] += sizes.sum()
+        fingerprint[Column.POSITIVE_SQUARES] += positive.dot(positive)
+        fingerprint[Column.ABSOLUTE_SUM] += sizes.sum()
         if math.isinf(self._order):  # for -inf, the largest inverse
             peak = sizes.amax() if self._order > 0 else sizes.amin().reciprocal()
-            witness[POWER] = witness[POWER].maximum(peak)
+            fingerprint[Column.POWER] = fingerprint[Column.POWER].maximum(peak)
         else:
-            witness[POWER] += (sizes.pow_(self._order) if self._order else sizes != 0).sum()
+            fingerprint[Column.POWER] += (
+                sizes.pow_(self._order) if self._order else sizes != 0
+            ).sum()
 
 
 def shard_index(layout: Layout) -> int:
-    """Which shard this rank holds, among those whose witnesses add up."""
+    """Which shard this rank holds, among those whose fingerprints add up."""
     place = 0
     for axis in layout.split:
         if axis not in layout.marked:
@@ -108,7 +116,7 @@ def shard_index(layout: Layout) -> int:
 
 
 def norm_from(power: float, order: float) -> float:
-    """Of a gradient that is not empty."""
+    """The norm of a tensor that is not empty, from its `Column.POWER`."""
     exponent = math.copysign(1, order) if math.isinf(order) else 1 / (order or 1)
     return torch.tensor(power, dtype=torch.float64, device=CPU).pow(exponent).item()
 
@@ -137,21 +145,27 @@ def _block(grad: Tensor, index: tuple[range, ...]) -> Tensor:
     return grad.to_dense() if grad.is_sparse else grad
 
 
-TOLERANCE = 1e-5  # replicas this close cannot move the norm beyond its promised accuracy
+def fingerprints_of(
+    gradients: Gradients, tensors: list[Any], layouts: list[Layout], order: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Two tables on the CPU, with a row for each of `tensors`. Every rank must call this.
 
-
-def added_up(
-    gradients: Gradients, table: Tensor, layouts: list[Layout], peaks: bool = False
-) -> Tensor:
-    """The shards' witnesses in `table`, which is overwritten, summed over their ranks."""
+    Returns:
+        The fingerprints of this rank's shards, and those of the whole tensors. The latter leave out
+        marked axes, whose ranks may hold different numbers of experts.
+    """
     route, home = gradients.plan.route, gradients.device
+    maker = Fingerprinter(route, home, order)
+    rows = [maker.of(*pair) for pair in zip(tensors, layouts, strict=True)]
+    table = torch.stack(rows) if rows else torch.zeros(0, Column.WIDTH, device=CPU)
+    own = table.to(CPU, copy=True).double()
     for axis, chosen in _rows_by_axis(layouts).items():
         hop, part = (axis, route.device_for(axis, home)), table[chosen]
         sums = reduce_terms(part.flatten().clone(), hop, "sum").view_as(part)
-        if peaks:
-            sums[:, POWER] = reduce_terms(part[:, POWER], hop, "max")
+        if order is not None and math.isinf(order):
+            sums[:, Column.POWER] = reduce_terms(part[:, Column.POWER], hop, "max")
         table[chosen] = sums
-    return table.to(CPU).double()
+    return own, table.to(CPU).double()
 
 
 def have_matching_shards(gradients: Gradients, layouts: list[Layout], peers: Peers) -> bool:

@@ -1,4 +1,7 @@
-"""The report of a bad step or a faulty rank, and the file that keeps such reports."""
+"""Write incidents to the log, and make plain values of the caller's context for them.
+
+Nothing here raises: a report must not end the run that it is about.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ def _append_line(path: Path, line: bytes) -> None:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or inf, so those become strings."""
+    """`value` with NaN and inf as strings, as JSON has no such numbers."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
@@ -76,6 +79,7 @@ def trainers_step(context: object) -> int | None:
 
 
 def plain_context(context: object) -> dict[str, Any]:
+    """The context as a dict that strict JSON can hold, cut to a fixed size."""
     if context is None:
         return {}
     if not issubclass(type(context), (Mapping, FromTrainer)):  # `isinstance` would wake up a proxy
@@ -93,7 +97,7 @@ def still_plain(context: object) -> object:
 
 
 def _plain(value: Any, room: int, depth: int) -> Any:
-    """As strict JSON can hold it, in at most `room` characters."""
+    """`value` as strict JSON can hold it, in at most `room` characters."""
     try:
         return _CUT if depth > _DEEPEST else _converted(value, room, depth)
     except Exception:  # the caller's objects run code of their own
@@ -139,7 +143,7 @@ def _list(items: Iterable[Any], room: int, depth: int) -> list[Any]:
 
 
 def _dict(mapping: Mapping[Any, Any], room: int, depth: int) -> dict[str, Any]:
-    """Each key reserves some room, so that a long value crowds out no number."""
+    """`_plain` for a mapping. Each key reserves room, so that a long value crowds out no number."""
     kept: dict[str, Any] = {}
     room -= _size({_CUT: _CUT})
     is_whole = True

@@ -1,4 +1,4 @@
-"""Agree on where a fault that repeats began, and lead the explanation with that.
+"""Find where a fault that repeats has begun, from the traces of all ranks.
 
 Note [Masks]
   In a forward, -inf counts as finite, because masks are made of it. That is corrected only in
@@ -30,14 +30,14 @@ _NOWHERE = (
 )
 
 
-def with_first_module(explanation: Explanation, trail: Trace, step: Gradients) -> Explanation:
-    """For gradients that are not finite. Every rank must call this."""
+def with_first_module(explanation: Explanation, trace: Trace, step: Gradients) -> Explanation:
+    """Add the module in which values first stopped being finite. Every rank must call this."""
     peers = peers_of(step)
-    soonest, mine = _soonest(_LocalOrigins(trail), step.plan.route.scope, peers)
+    soonest, mine = _soonest(_LocalOrigins(trace), step.plan.route.scope, peers)
     if not soonest:
         return led_by(_NOWHERE, explanation)
     first = soonest[0]
-    has_it = mine in [finding for finding in soonest if finding.name == first.name]
+    has_it = mine in [origin for origin in soonest if origin.name == first.name]
     ranks = peers.union([this_rank()] if has_it else [])
 
     new_suspects = dict.fromkeys(ranks - set(explanation.suspect_ranks), "It began there.")
@@ -55,13 +55,13 @@ def with_first_module(explanation: Explanation, trail: Trace, step: Gradients) -
 
 
 def with_largest_micro_batch(
-    explanation: Explanation, trail: Trace, step: Gradients
+    explanation: Explanation, trace: Trace, step: Gradients
 ) -> Explanation:
-    """For a spike. Every rank must call this."""
+    """Add the micro-batch in which a suspect's spike was largest. Every rank must call this."""
     if not explanation.suspect_ranks:
         return explanation
     suspect = explanation.suspect_ranks[0]
-    own = _largest_micro_batch(trail) if this_rank() == suspect else None
+    own = _largest_micro_batch(trace) if this_rank() == suspect else None
     told = peers_of(step).union([] if own is None else [own])
     if not told:
         return explanation
@@ -75,32 +75,32 @@ def led_by(line: str, explanation: Explanation) -> Explanation:
 
 
 def _soonest(
-    findings: _LocalOrigins, scope: Scope, peers: Peers
+    origins: _LocalOrigins, scope: Scope, peers: Peers
 ) -> tuple[list[_Origin], _Origin | None]:
-    """The findings of all ranks that no other is known to precede, and this rank's contender.
+    """The origins of all ranks that no other is known to precede, and this rank's own candidate.
 
     A fault reaches other ranks through collectives, and seems to begin there too. But the rank on
     which it did begin has come to that moment later than to its own.
     """
-    ranked = sorted((_priority(finding, scope), finding) for finding in findings.firsts)[:1]
+    ranked = sorted((_priority(origin, scope), origin) for origin in origins.firsts)[:1]
     candidates = sorted(peers.union(ranked))
-    contenders = [finding for priority, finding in candidates if priority == candidates[0][0]]
+    contenders = [origin for priority, origin in candidates if priority == candidates[0][0]]
     mine = ranked[0][1] if ranked and ranked[0][0] == candidates[0][0] else None
-    own_time = findings.times[mine.moment] if mine else math.inf
-    are_later = [findings.times.get(each.moment, -1) > own_time for each in contenders]
-    outvoted = peers.largest(are_later).tolist()
-    left = [each for each, is_out in zip(contenders, outvoted, strict=True) if not is_out]
+    own_time = origins.times[mine.moment] if mine else math.inf
+    are_later = [origins.times.get(each.moment, -1) > own_time for each in contenders]
+    are_beaten = peers.largest(are_later).tolist()
+    left = [each for each, is_out in zip(contenders, are_beaten, strict=True) if not is_out]
     return left or contenders, mine
 
 
-def _priority(finding: _Origin, scope: Scope) -> tuple[int, ...]:
-    """What a stage gets from outside mostly comes from another stage, which knows better."""
-    is_backward = finding.phase == "backward"
+def _priority(origin: _Origin, scope: Scope) -> tuple[int, ...]:
+    """A sort key. What a stage gets from outside mostly comes from another, which knows better."""
+    is_backward = origin.phase == "backward"
     if not scope.pipelined:
-        return is_backward, finding.micro_batch
+        return is_backward, origin.micro_batch
     direction = -1 if is_backward else 1
-    stage = direction * finding.root, direction * scope.stage
-    return is_backward, finding.came_from_outside, finding.micro_batch, *stage
+    stage = direction * origin.root, direction * scope.stage
+    return is_backward, origin.came_from_outside, origin.micro_batch, *stage
 
 
 def _sentence(first: _Origin, ranks: set[int]) -> str:
@@ -116,7 +116,7 @@ def _sentence(first: _Origin, ranks: set[int]) -> str:
 
 
 class _Moment(NamedTuple):
-    """Names a sighting alike on all ranks that have it, also if they run unlike modules."""
+    """Names an observation alike on all ranks that have it, also if they run different modules."""
 
     name: str
     kind: str
@@ -126,6 +126,8 @@ class _Moment(NamedTuple):
 
 
 class _Origin(NamedTuple):
+    """A place at which values stopped being finite on one rank."""
+
     name: str
     phase: str
     micro_batch: int
@@ -135,85 +137,89 @@ class _Origin(NamedTuple):
 
 
 class _LocalOrigins:
-    """Making it syncs with the host.
+    """The origins in this rank's trace. Making it syncs with the host.
 
     Attributes:
         firsts: The first of the forward inside the model and from outside, and of the backward.
         times: For each moment, its place in this rank's run.
     """
 
-    def __init__(self, trail: Trace) -> None:
-        self._sightings, self._numbers = trail.sightings, trail.fetch()
-        self._moments = _moments_of(trail.sightings)
+    def __init__(self, trace: Trace) -> None:
+        self._observations, self._numbers = trace.observations, trace.fetch()
+        self._moments = _moments_of(trace.observations)
         self.times = {moment: place for place, moment in enumerate(self._moments)}
         in_forward: dict[bool, _Origin] = {}
-        for finding in sorted(self._in_forward(), key=lambda each: each.micro_batch):
-            in_forward.setdefault(finding.came_from_outside, finding)
+        for origin in sorted(self._in_forward(), key=lambda each: each.micro_batch):
+            in_forward.setdefault(origin.came_from_outside, origin)
         self.firsts = [*in_forward.values(), *itertools.islice(self._in_backward(), 1)]
 
     def _in_forward(self) -> Iterator[_Origin]:
-        spoilt = set()  # the micro-batches in which a module has been found
-        for place, (kind, call, _) in enumerate(self._sightings):
+        failed = set()  # the micro-batches in which a module has been found
+        for place, (kind, call, _) in enumerate(self._observations):
             is_output = kind is Kind.OUTPUT and not call.is_recomputed
-            if not is_output or call.micro_batch in spoilt or not self._is_bad(place):
+            if not is_output or call.micro_batch in failed or not self._is_bad(place):
                 continue
             if not self._is_bad(call.entry):
-                spoilt.add(call.micro_batch)
+                failed.add(call.micro_batch)
                 # A module's own code may have failed long before the module returns.
                 first = next(filter(self._is_bad, range(call.entry, place + 1)))
                 maker, outside = self._maker_of_fault(call)
-                yield self._finding(maker, "forward", outside, first)
+                yield self._origin(maker, "forward", outside, first)
             elif call.is_outermost:
-                yield self._finding(call, "forward", True, call.entry)
+                yield self._origin(call, "forward", True, call.entry)
 
     def _maker_of_fault(self, call: ModuleCall) -> tuple[ModuleCall, bool]:
-        """With whether it was itself handed the fault. See Note [Masks]."""
+        """The call to blame, and whether it was itself handed the fault. See Note [Masks]."""
         maker = call
         while maker.source and self._starts_with_minus_inf(maker):
             maker = maker.source
-        if call.site.has_weight or (maker.site.has_weight and maker.site.is_torchs):
+        if call.probed.has_weight or (maker.probed.has_weight and maker.probed.is_torchs):
             return maker, self._starts_with_minus_inf(maker)
         return call, False
 
     def _starts_with_minus_inf(self, call: ModuleCall) -> bool:
-        readings = self._sightings[call.entry].readings
+        readings = self._observations[call.entry].readings
         return bool(readings) and self._numbers[readings[0]][0] == -math.inf
 
     def _in_backward(self) -> Iterator[_Origin]:
-        for place, (kind, call, _) in enumerate(self._sightings):
+        for place, (kind, call, _) in enumerate(self._observations):
             counts = kind in (Kind.ARRIVING, Kind.LEAVING)
             if kind is Kind.OUTPUT and call.is_recomputed:
                 counts = not self._is_bad(call.entry)
             if counts and self._is_bad(place):
-                yield self._finding(call, "backward", kind is Kind.ARRIVING, place)
+                yield self._origin(call, "backward", kind is Kind.ARRIVING, place)
 
     def _is_bad(self, place: int) -> bool:
-        kind, _, readings = self._sightings[place]
+        kind, _, readings = self._observations[place]
         extremes = [self._numbers[reading] for reading in readings]
         if kind in (Kind.INPUT, Kind.OUTPUT):
             return not all(largest < math.inf for _, largest in extremes)
         return not all(math.isfinite(number) for pair in extremes for number in pair)
 
-    def _finding(self, call: ModuleCall, phase: str, outside: bool, place: int) -> _Origin:
-        site = call.site
-        return _Origin(site.name, phase, call.micro_batch, outside, site.root, self._moments[place])
+    def _origin(self, call: ModuleCall, phase: str, outside: bool, place: int) -> _Origin:
+        probed = call.probed
+        return _Origin(
+            probed.name, phase, call.micro_batch, outside, probed.root, self._moments[place]
+        )
 
 
-def _moments_of(sightings: list[Observation]) -> list[_Moment]:
+def _moments_of(observations: list[Observation]) -> list[_Moment]:
     counts: Counter[_Moment] = Counter()
     moments = []
-    for kind, call, _ in sightings:
-        first = _Moment(call.site.name, kind.name, call.is_recomputed, call.micro_batch, earlier=0)
+    for kind, call, _ in observations:
+        first = _Moment(
+            call.probed.name, kind.name, call.is_recomputed, call.micro_batch, earlier=0
+        )
         moments.append(first._replace(earlier=counts[first]))
         counts[first] += 1
     return moments
 
 
-def _largest_micro_batch(trail: Trace) -> int | None:
+def _largest_micro_batch(trace: Trace) -> int | None:
     """The one that gave the weights the largest gradient. This syncs with the host."""
-    numbers = trail.fetch()
+    numbers = trace.fetch()
     norms = {
         micro_batch: math.hypot(*(numbers[reading][0] for reading in readings))
-        for micro_batch, readings in sorted(trail.norms.items())
+        for micro_batch, readings in sorted(trace.norms.items())
     }
     return max(norms, key=lambda micro_batch: norms[micro_batch], default=None)

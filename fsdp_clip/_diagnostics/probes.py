@@ -1,4 +1,12 @@
-"""What the probes have seen of one run, in the order of time. It holds no activation."""
+"""Record the values that go into and come out of each module, during a closure's second run.
+
+A probe wraps a module's whole call, and so its hooks too. It changes no tensor and adds nothing to
+the graph, so a normal run has the same bits with probes as without.
+
+In the backward, a hook on a module's input would see only the sum of what all its readers send
+back, and torch's backward hooks for modules change the graph. So each node of the graph is assigned
+to the call that has made it, and the hooks are on the nodes whose results leave that call.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +30,7 @@ from .._core.internals import (
     no_autocast,
     parameters_of,
     real_tensors,
+    replaced_attribute,
     require_attributes,
     stored_values,
 )
@@ -33,7 +42,7 @@ _ROWS = 4096  # of each page of readings
 
 
 class ProbedModule(NamedTuple):
-    """A module with a probe."""
+    """What is known of a module that has a probe."""
 
     name: str
     root: int  # which of the given modules it lies in
@@ -53,11 +62,11 @@ class Reading(NamedTuple):
 class ModuleCall:
     """One forward of one module."""
 
-    site: ProbedModule
+    probed: ProbedModule
     micro_batch: int
     is_outermost: bool
     is_recomputed: bool  # by activation checkpointing, in the backward
-    entry: int  # the place of its first sighting
+    entry: int  # the place of its first observation
     source: ModuleCall | None = None  # which has made its first argument
 
 
@@ -69,16 +78,21 @@ class Kind(enum.Enum):
 
 
 class Observation(NamedTuple):
+    """The tensors that a probe has seen at one point of a call."""
+
     kind: Kind
     call: ModuleCall
     readings: list[Reading]  # the least and the largest value of each tensor
 
 
 class Trace:
-    """Nothing but `fetch` syncs with the host."""
+    """The observations of one run, in the order of time. It holds no activation.
+
+    Nothing but `fetch` syncs with the host.
+    """
 
     def __init__(self, with_norms: bool) -> None:
-        self.sightings: list[Observation] = []
+        self.observations: list[Observation] = []
         self.norms: dict[int, list[Reading]] = defaultdict(list)  # of the weights' gradients
         self._with_norms = with_norms
         self._pages: dict[torch.device, list[Tensor]] = defaultdict(list)
@@ -87,7 +101,7 @@ class Trace:
     def add(self, kind: Kind, call: ModuleCall, seen: Iterable[Tensor | None]) -> None:
         with _unobserved():
             readings = [self._write(*torch.aminmax(values)) for values in _values_of(seen)]
-        self.sightings.append(Observation(kind, call, readings))
+        self.observations.append(Observation(kind, call, readings))
 
     def add_norms(self, micro_batch: int, gradients: Iterable[Tensor | None]) -> None:
         if self._with_norms:
@@ -115,13 +129,13 @@ class Trace:
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
-    """Activation checkpointing counts the operators of a forward, and must not meet ours."""
+    """Hide our operators from activation checkpointing, which counts those of a forward."""
     with real_tensors(), torch.inference_mode(False), torch.no_grad(), no_autocast():
         yield
 
 
 def _values_of(seen: Iterable[Tensor | None]) -> Iterator[Tensor]:
-    """This rank's real numbers. Other subclasses than DTensor, and 8-bit floats, are left out."""
+    """The local real values of the tensors. Most subclasses, and 8-bit floats, are left out."""
     for tensor in seen:
         if tensor is None or (values := local_of(tensor)).is_nested:
             continue
@@ -137,49 +151,50 @@ _DEEPEST = 4  # containers around a tensor
 
 
 @contextlib.contextmanager
-def probing(roots: list[nn.Module], trail: Trace) -> Iterator[None]:
+def probing(roots: list[nn.Module], trace: Trace) -> Iterator[None]:
+    """Inside, the modules of `roots` record into `trace`."""
     with contextlib.ExitStack() as undo:
-        backward = _BackwardProbes(trail)
+        backward = _BackwardProbes(trace)
         undo.callback(backward.remove)
-        probes = _ForwardProbes(trail, backward)
-        for module, site in _probed_modules(roots).items():
-            undo.enter_context(_calling_through(module, functools.partial(probes.run, site)))
+        probes = _ForwardProbes(trace, backward)
+        for module, probed in _probed_modules(roots).items():
+            undo.enter_context(_calling_through(module, functools.partial(probes.run, probed)))
         undo.enter_context(_without_recompiling())
         yield
 
 
 def _probed_modules(roots: list[nn.Module]) -> dict[nn.Module, ProbedModule]:
-    homes = module_infos(roots)
-    names = {(home.root, home.prefix) for home in homes.values() if home.prefix}
+    infos = module_infos(roots)
+    names = {(info.root, info.prefix) for info in infos.values() if info.prefix}
     names_clash = len({prefix for _, prefix in names}) < len(names)
-    hidden = {inner for module in homes for inner in _hidden_by(module)}
-    sites = {}
-    for module, home in homes.items():
+    hidden = {inner for module in infos for inner in _hidden_by(module)}
+    probed_modules = {}
+    for module, info in infos.items():
         if module in hidden:
             continue
-        prefix = home.prefix
+        prefix = info.prefix
         if names_clash or (len(roots) > 1 and not prefix):
-            prefix = f"parameters[{home.root}].{prefix}"
-        sites[module] = ProbedModule(
+            prefix = f"parameters[{info.root}].{prefix}"
+        probed_modules[module] = ProbedModule(
             name=prefix.removesuffix("."),
-            root=home.root,
-            is_root=not home.prefix,
+            root=info.root,
+            is_root=not info.prefix,
             has_weight="weight" in parameters_of(module) or "weight" in vars(module),
             is_torchs=type(module).__module__.startswith("torch."),
         )
-    return sites
+    return probed_modules
 
 
 def _hidden_by(module: nn.Module) -> list[nn.Module]:
-    """A probe inside would void the compiled code, or be copied to DataParallel's replicas."""
+    """The inner modules that take no probe: it would void compiled code, or be replicated."""
     if _is_compiled_module(module) or isinstance(module, nn.DataParallel):
         return list(module.modules())[1:]
     return []
 
 
 class _ForwardProbes:
-    def __init__(self, trail: Trace, backward: _BackwardProbes) -> None:
-        self._trail, self._backward = trail, backward
+    def __init__(self, trace: Trace, backward: _BackwardProbes) -> None:
+        self._trace, self._backward = trace, backward
         self._running: list[ModuleCall] = []
         self._forwards: Counter[ProbedModule] = (
             Counter()
@@ -187,24 +202,24 @@ class _ForwardProbes:
         self._of_roots: dict[int, int] = {}  # the micro-batch of each root's last forward
 
     def run(
-        self, site: ProbedModule, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, probed: ProbedModule, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if is_transformed():  # as by vmap, whose tensors must not leave it
             return inner(*args, **kwargs)
-        call = self._enter(site, [*args, *kwargs.values()])
+        call = self._enter(probed, [*args, *kwargs.values()])
         self._running.append(call)
         try:
             result = inner(*args, **kwargs)
         finally:
             self._running.pop()
         outputs = list(_tensors_in(result))
-        self._trail.add(Kind.OUTPUT, call, outputs)
+        self._trace.add(Kind.OUTPUT, call, outputs)
         self._backward.follow(outputs, call)
         if call.is_outermost:
             self._backward.await_gradients(outputs, call)
         return result
 
-    def _enter(self, site: ProbedModule, arguments: list[Any]) -> ModuleCall:
+    def _enter(self, probed: ProbedModule, arguments: list[Any]) -> ModuleCall:
         caller = self._running[-1] if self._running else None
         is_recomputed = is_in_backward()
         if caller:
@@ -212,27 +227,27 @@ class _ForwardProbes:
         elif is_recomputed:
             micro_batch = self._backward.micro_batch
         else:
-            micro_batch = self._backward.micro_batch = self._count_forward(site)
-        is_outermost, entry = not (caller or is_recomputed), len(self._trail.sightings)
-        call = ModuleCall(site, micro_batch, is_outermost, is_recomputed, entry)
+            micro_batch = self._backward.micro_batch = self._count_forward(probed)
+        is_outermost, entry = not (caller or is_recomputed), len(self._trace.observations)
+        call = ModuleCall(probed, micro_batch, is_outermost, is_recomputed, entry)
         inputs = list(_tensors_in(arguments))
-        self._trail.add(Kind.INPUT, call, inputs)
+        self._trace.add(Kind.INPUT, call, inputs)
         self._backward.follow(inputs, caller)
         if inputs:
             call.source = self._backward.maker_of(inputs[0]) or caller
         return call
 
-    def _count_forward(self, site: ProbedModule) -> int:
-        """A loop may call a part of the model after the whole, or only ever call its parts."""
-        count = self._forwards[site]
-        self._forwards[site] += 1
-        if site.is_root:
-            self._of_roots[site.root] = count
-        return self._of_roots.get(site.root, count)
+    def _count_forward(self, probed: ProbedModule) -> int:
+        """The micro-batch of an outermost call. A loop may also call parts of the model alone."""
+        count = self._forwards[probed]
+        self._forwards[probed] += 1
+        if probed.is_root:
+            self._of_roots[probed.root] = count
+        return self._of_roots.get(probed.root, count)
 
 
 def _tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
-    """The ones that can fail to be finite."""
+    """The floating-point tensors inside `value`."""
     items: Any = ()
     if isinstance(value, Tensor):
         if value.is_floating_point() or value.is_complex():
@@ -252,14 +267,14 @@ _NodeGradients = tuple[Tensor | None, ...]
 
 
 class _BackwardProbes:
-    """It holds no node, as each keeps its activations alive. The nodes hold their owners instead.
+    """The hooks on autograd's nodes. It holds no node, as each keeps its activations alive.
 
     Attributes:
         micro_batch: The one whose forward or backward is running.
     """
 
-    def __init__(self, trail: Trace) -> None:
-        self._trail = trail
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
         self.micro_batch = 0
         self._handles: list[RemovableHandle] = []
         self._marked: list[dict[object, Any]] = []  # the nodes' metadata, with `self` as our key
@@ -275,7 +290,7 @@ class _BackwardProbes:
         return node.metadata.get(self) if node else None
 
     def follow(self, tensors: list[Tensor], owner: ModuleCall | None) -> None:
-        """Give `owner` the nodes behind `tensors` that nobody has. None is the code outside."""
+        """Assign to `owner` the nodes behind `tensors` that have none. None is the code outside."""
         waiting = [node for node in map(_node_of, tensors) if node and self._claim(node, owner)]
         while waiting and owner:
             node = waiting.pop()
@@ -297,7 +312,7 @@ class _BackwardProbes:
                 self._handles.append(node.register_hook(hook))
 
     def await_gradients(self, outputs: list[Tensor], call: ModuleCall) -> None:
-        """Of the model's own outputs, before any hook that a module has put on them."""
+        """Observe the gradients of the model's own outputs, before any other hook on them."""
         for output in outputs:
             if _node_of(output):
                 hook = functools.partial(self._on_arrival, call)
@@ -311,14 +326,14 @@ class _BackwardProbes:
         return True
 
     def _follow_weight(self, leaf: Any, owner: ModuleCall) -> None:
-        """The weight's own hooks run between our last node and this."""
+        """Observe a weight's gradient again after the weight's own hooks, which may corrupt it."""
         if self._claim(leaf, owner):
             hook = functools.partial(self._on_weight, owner)
             self._handles.append(leaf.register_prehook(hook))
 
     def _on_arrival(self, call: ModuleCall, gradient: Tensor | None) -> None:
         self.micro_batch = call.micro_batch
-        self._trail.add(Kind.ARRIVING, call, [gradient])
+        self._trace.add(Kind.ARRIVING, call, [gradient])
 
     def _on_node(
         self,
@@ -329,17 +344,17 @@ class _BackwardProbes:
         _: object,
     ) -> None:
         self.micro_batch = owner.micro_batch
-        self._trail.add(Kind.LEAVING, owner, [results[index] for index in leaving])
-        self._trail.add_norms(owner.micro_batch, [results[index] for index in to_weights])
+        self._trace.add(Kind.LEAVING, owner, [results[index] for index in leaving])
+        self._trace.add_norms(owner.micro_batch, [results[index] for index in to_weights])
 
     def _on_weight(self, first_user: ModuleCall, gradients: _NodeGradients) -> None:
-        """All micro-batches may share this node."""
+        """All micro-batches may share this node, so the running one is filled in."""
         call = dataclasses.replace(first_user, micro_batch=self.micro_batch)
-        self._trail.add(Kind.LEAVING, call, gradients)
+        self._trace.add(Kind.LEAVING, call, gradients)
 
 
 def _node_of(tensor: Tensor) -> Any:
-    """A view that was made and written to without autograd raises if it is asked."""
+    """The tensor's node. Without autograd it is not asked, as some views would raise."""
     return tensor.grad_fn if torch.is_grad_enabled() else None
 
 
@@ -381,21 +396,13 @@ def _hook_first(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHand
     return handle
 
 
-@contextlib.contextmanager
-def _calling_through(module: nn.Module, outer: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `module(...)` is `outer(call, ...)`, where `call` runs its hooks and its forward.
+def _calling_through(module: nn.Module, outer: Callable[..., Any]) -> Any:
+    """A context in which `module(...)` is `outer(call, ...)`, where `call` is the usual call.
 
-    Hooks of our own would lie inside what `module.compile()` has compiled, and void it.
+    Forward hooks would lie inside what `module.compile()` has compiled, and invalidate it.
     """
     name = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
-    attributes, own = vars(module), vars(module).get(name)
-    attributes[name] = functools.partial(outer, getattr(module, name))
-    try:
-        yield
-    finally:
-        del attributes[name]
-        if own is not None:
-            attributes[name] = own
+    return replaced_attribute(module, name, functools.partial(outer, getattr(module, name)))
 
 
 def is_compiled(function: Any) -> bool:

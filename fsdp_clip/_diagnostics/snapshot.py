@@ -1,4 +1,4 @@
-"""Save the modules' buffers before every step, so that a bad one can be undone.
+"""Save the modules' buffers and the random states before a step, so that it can be run again.
 
 Note [Constant buffers]
   Small buffers are copied in every step. A large one, such as a rotary table, is mostly constant,
@@ -45,7 +45,7 @@ _Memory = tuple[object, int, torch.Size]
 
 
 class SavedBuffers:
-    """It lasts as long as its clipper."""
+    """Copies of a model's buffers from before the step. It lasts as long as its clipper."""
 
     def __init__(self) -> None:
         self._owners: list[_ModuleBuffers] = []
@@ -69,6 +69,7 @@ class SavedBuffers:
             kept.refresh()
 
     def _sort(self) -> None:
+        """Sort the buffers into small and large ones."""
         named = {id(b): (name, b) for owner in self._owners for name, b in owner.buffers.items()}
         named |= {id(param): ("a frozen parameter", param) for param in self._frozen}
         earlier, self._kept = self._kept, {}
@@ -85,7 +86,7 @@ class SavedBuffers:
         self._small = list(map(_SmallBuffers, by_kind.values()))
 
     def check_new_ones(self) -> None:
-        """Call this after the closure. A large buffer that is new costs one host sync."""
+        """After the closure, see if new large buffers are constant, with a host sync each."""
         if unchecked := [kept for kept in self._kept.values() if not kept.is_checked]:
             present = {id(b) for owner in self._owners for b in buffers_of(owner.module).values()}
             present.update(map(id, self._frozen))
@@ -94,7 +95,7 @@ class SavedBuffers:
                     kept.check()
 
     def restore(self) -> None:
-        """Only what has changed is written to, as constants may be expanded or read-only."""
+        """Write back only what has changed, as constants may be expanded or read-only."""
         for owner in self._owners:
             owner.restore()
         for small in self._small:
@@ -103,12 +104,12 @@ class SavedBuffers:
             kept.restore()
 
     def release(self) -> None:
-        """The modules' attributes may hold the last step's activations."""
+        """Let go of the modules' attributes, which may hold the last step's activations."""
         self._owners = []
 
 
 class _ModuleBuffers(NamedTuple):
-    """A module with buffers, which it may replace by assigning to them."""
+    """Which buffers a module had, as its forward may replace them by assigning to them."""
 
     module: nn.Module
     buffers: dict[str, Any]
@@ -194,7 +195,7 @@ class _LargeBuffer:
 
 
 def _smallest_frozen(parameters: list[Tensor]) -> list[Tensor]:
-    """Not FSDP's shards, which no forward sees."""
+    """The frozen parameters that count as buffers. Not FSDP's shards, which no forward sees."""
     plain: list[Tensor] = [param for param in parameters if type(param) is nn.Parameter]
     frozen = [p for p in plain if not (p.requires_grad or hasattr(p, FLATTENED)) and _is_plain(p)]
     frozen.sort(key=attrgetter("nbytes"))
@@ -211,7 +212,7 @@ def _memory_of(shard: Tensor) -> _Memory:
 
 
 def _may_get_values(buffer: Tensor | None) -> bool:
-    """Whether it has none now."""
+    """Whether the buffer has no values yet: it is lazy, on the meta device, or freed."""
     if buffer is None or buffer.is_nested:
         return False
     if nn.parameter.is_lazy(buffer) or (shard := local_of(buffer)).is_meta:
@@ -230,12 +231,12 @@ def _is_number(value: Any) -> bool:
 
 
 def _versions_of(buffer: Tensor) -> list[int]:
-    """An operator on a DTensor counts on the wrapper. Inference tensors count nothing."""
+    """The version counters of a buffer and its shard. Inference tensors have none."""
     return [version_of(each) for each in (buffer, local_of(buffer)) if not each.is_inference()]
 
 
 def _is_alike(shard: Tensor, copy: Tensor) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
+    """Whether the two are equal bit for bit, so that a NaN equals itself."""
     if (shard.shape, shard.dtype) != (copy.shape, copy.dtype):
         return False
     return torch.equal(_bytes_of(shard), _bytes_of(copy.to(shard.device)))
@@ -255,7 +256,7 @@ def _write(shard: Tensor, values: Tensor, place: _Memory) -> None:
 
 
 class RandomStates:
-    """Those of torch, Python and NumPy. Reading them costs no host sync."""
+    """The global random states of torch, Python and NumPy. Reading them costs no host sync."""
 
     def __init__(self, model_devices: Iterable[torch.device]) -> None:
         self._python = random.getstate()
@@ -279,7 +280,7 @@ class RandomStates:
 
 
 def _accelerators(model_devices: Iterable[torch.device]) -> set[torch.device]:
-    """Offloaded parameters lie on the CPU, but their model runs on the process's own device."""
+    """The model's accelerators, and the process's own, on which offloaded parameters compute."""
     found, module = set(model_devices), torch.get_device_module()
     if hasattr(module, "is_initialized") and module.is_initialized():
         found.add(devices.current(module.__name__.rpartition(".")[2]))
@@ -287,6 +288,6 @@ def _accelerators(model_devices: Iterable[torch.device]) -> set[torch.device]:
 
 
 def _dtensor_random_states() -> dict[str, Tensor]:
-    """The table in which older releases keep DTensor's. Later ones use the device's generator."""
+    """The dict in which older releases keep DTensor's. Later ones use the device's generator."""
     tracker = getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None)
     return getattr(tracker, "rng_states", {})

@@ -1,8 +1,4 @@
-"""`validate`: a slow second opinion on the norm, which shares no weight or kernel with the first.
-
-Each gradient is boiled down to a witness, and replicas that differ show up as witnesses of one
-parameter that lie apart. See Note [Witnesses].
-"""
+"""`validate`: a slow second opinion on the norm, with arithmetic of its own."""
 
 from __future__ import annotations
 
@@ -23,16 +19,8 @@ from .._core.model import Model
 from .._core.norms import check_order, measure
 from .._core.warn import warn_once
 from .._reports import ValidationReport
-from .copies import (
-    Comparison,
-    compare_gradients,
-    drifted_weights,
-    gradient_fingerprints,
-    layouts_of,
-    marked_replicas,
-    unequal_ties,
-)
-from .fingerprints import COUNT, TOLERANCE, have_matching_shards
+from .copies import Comparison, compare_gradients, drifted_weights, marked_replicas, unequal_ties
+from .fingerprints import TOLERANCE, Column, fingerprints_of, have_matching_shards
 
 
 @entry_point
@@ -43,10 +31,16 @@ def validate(
     pp_mesh: Group | None = None,
     process_group: Group | None = None,
 ) -> ValidationReport:
-    """Recompute the norm unsharded in float64, and compare the replicas' gradients and weights.
+    """Check a layout: recompute the norm in float64, and compare the replicas with each other.
 
-    Call it on every rank, with what you pass to `clip_grad_norm_`. It changes nothing, and reads
-    the tensors in blocks of a fixed size.
+    Call it on every rank, between the backward and the optimizer's step. It changes nothing, and
+    reads the tensors in blocks of a fixed size.
+
+    Args:
+        parameters, norm_type, pp_mesh, process_group: What you pass to `clip_grad_norm_`.
+
+    Returns:
+        A report with both norms and a sentence for each problem, the same on all ranks.
     """
     order, scope = norm_order(norm_type), Scope.of(pp_mesh, process_group)
     model = Model(Selection(parameters), pipelined=scope.pipelined)
@@ -61,16 +55,16 @@ def validate(
     if process_group is None and len(report.ranks) < report.world_size:
         warn_once(
             f"validate has covered only {ranks_text(report.ranks)} of {report.world_size}, as the "
-            "parameters name no group with the others. If those hold this model too, as along a "
-            "sequence-parallel axis, their gradients may differ. Pass process_group, with all the "
-            "ranks that hold this model.",
+            "parameters belong to no group with the others. If those hold this model too, as "
+            "along a sequence-parallel axis, their gradients may differ. Pass process_group, with "
+            "all the ranks that hold this model.",
             never_raise=True,
         )
     return report
 
 
 def _alike_on_all_ranks(model: Model, scope: Scope) -> Gradients:
-    """Under FSDP1 or marks, filtered lists differ by rank. So they stand inside their models."""
+    """The gradients. A filtered list may differ by rank, so it is placed inside its models."""
     owners = [*model.owners.marked, *model.owners.flattened]
     if not (model.selection.may_be_filtered and owners):
         return named_gradients(model, scope)
@@ -82,17 +76,18 @@ def _alike_on_all_ranks(model: Model, scope: Scope) -> Gradients:
 
 
 def _examine(gradients: Gradients, order: float, peers: Peers) -> ValidationReport:
-    """The report that all ranks within `peers` share."""
+    """The report that all `peers` share."""
     norms = dict(peers.union([(this_rank(), measure(gradients, order).total.item())]))
-    if have_matching_shards(gradients, layouts_of(gradients), peers):
-        table = gradient_fingerprints(gradients, order)
+    layouts = [piece.gradient_layout for piece in gradients.plan.pieces]
+    if have_matching_shards(gradients, layouts, peers):
+        _, table = fingerprints_of(gradients, gradients.tensors, layouts, order)
         copies = compare_gradients(gradients, table, order, peers)
         problems = list(_about_copies(copies))
         problems += sorted(peers.union(_seen_here(gradients, table)))
         problems += _about_marks(gradients, table, peers)
     else:
         copies = []
-        problems = ["The ranks have passed unlike lists of sharded parameters. Pass the module."]
+        problems = ["The ranks have passed different lists of sharded parameters. Pass the module."]
     counted = [each.norm for each in copies if each.norm is not None]
     if not (counted or problems):
         problems.append(NO_GRADIENT)
@@ -108,7 +103,7 @@ def _seen_here(gradients: Gradients, table: Tensor) -> Iterator[str]:
     if cause := gradients.why_out_of_reach():
         yield cause
     yield from unlisted_weights(gradients.model.selection.roots, gradients.parameters)
-    counts = table[:, COUNT].tolist()
+    counts = table[:, Column.COUNT].tolist()
     for piece, param, count in zip(
         gradients.plan.pieces, gradients.parameters, counts, strict=True
     ):
@@ -156,13 +151,13 @@ def _about_weights(gradients: Gradients, peers: Peers) -> list[str]:
 
 
 def _about_norms(norms: dict[int, float], reference: float | None) -> list[str]:
-    """`norms` are the engine's, by rank. Without a `reference`, they only have to agree."""
+    """Compare the ranks' `norms` with each other, and with the `reference` if there is one."""
     ordered = sorted((norm, rank) for rank, norm in sorted(norms.items()))
     (low, one), (high, another) = ordered[0], ordered[-1]
     if high - low > TOLERANCE * high + 1e-12:
         return [
             f"The norm is {low:.8g} on rank {one}, but {high:.8g} on rank {another}, so they would "
-            "clip one model by unlike factors. Pass the whole model, or process_group."
+            "clip one model by different factors. Pass the whole model, or process_group."
         ]
     for rank, norm in sorted(norms.items()):
         if not (

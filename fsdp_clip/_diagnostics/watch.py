@@ -1,9 +1,11 @@
 """`watch_ranks`: look for a rank that is off step after step, and for replicas that drift.
 
+A rank's peers here are the ranks with which it averages its gradients.
+
 Note [Counting]
   A test on the size of the deviations raises false alarms, as gradient norms have heavy tails and
-  one spike can outweigh a block. A count is blind to size. And as the chance of a step that is off
-  is taken from all the peers in the same block, noisy data raises the bar by itself.
+  one spike can outweigh a block of steps. A count is blind to size. And as the chance of a step
+  that is off is taken from all the peers in the same block, noisy data raises the bar by itself.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ _STEPS_TO_A_COMPARISON = 100
 
 
 class Alarm(NamedTuple):
-    """It is the same on every rank."""
+    """A fault that the watch has found. It is the same on every rank."""
 
     reason: str
     suspects: dict[int, str]  # each with a sentence
@@ -36,7 +38,7 @@ class Alarm(NamedTuple):
 
 
 class Watch:
-    """It lives for one run, and is no part of the stored state."""
+    """Counts the steps, and raises the alarms. It is no part of the stored state."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -46,7 +48,7 @@ class Watch:
     def after_step(
         self, gradients: Gradients, ranks: RankNorms, is_finite: bool | Tensor
     ) -> list[Alarm]:
-        """Every rank must call this, before the optimizer's step."""
+        """The alarms of this step. Every rank must call this, before the optimizer's step."""
         if units_under_join(gradients.model):  # the ranks' step counts would part for good
             warn_once(
                 f"watch_ranks cannot compare ranks under DDP's Join. {AFTER_JOIN}",
@@ -79,7 +81,10 @@ _SPAN = 2**31  # above the bits of any float32 without a sign
 
 
 class RankNorms(NamedTuple):
-    """Both are by global rank, and 0 outside the model."""
+    """Every rank's own norm, by global rank, and 0 for ranks outside the model.
+
+    The methods make no host sync, and use the same operators for any number of ranks.
+    """
 
     norms: Tensor  # float32, as `blame` measures them
     peers: Tensor  # a number that exactly a rank's peers share
@@ -130,6 +135,8 @@ _SIDES = "above 1.5 times its peers' median", "below two thirds of its peers' me
 
 
 class OutlierCounts:
+    """Counts in how many steps of a block each rank's norm is off. See Note [Counting]."""
+
     def __init__(self) -> None:
         self._counts: Tensor | None = None  # by rank: the steps above, those below, and all
         self._were_off: set[int] = set()
@@ -181,7 +188,7 @@ def _off_ranks(
 
 
 def _least_unlikely_count(steps: int, share: float, peers: int) -> int:
-    """The least that any of the peers would hardly reach, if each step is off by chance."""
+    """The least count that chance would hardly give any peer, if `share` of all steps are off."""
     tail = 0.0
     for count in range(steps, _LEAST_COUNT - 1, -1):
         tail += math.comb(steps, count) * share**count * (1 - share) ** (steps - count)

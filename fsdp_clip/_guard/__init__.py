@@ -1,1 +1,1 @@
-"""`GradClipper` and its parts. A step measures, decides, and then applies the decision."""
+"""`GradClipper` and its parts. `guard.py` has the course of a step."""

@@ -27,7 +27,7 @@ from .._diagnostics.probes import Trace, is_compiled, probing, require_probe_nam
 from .._diagnostics.snapshot import RandomStates, SavedBuffers
 from .._reports import Context, Incident
 from .guard import Guard
-from .optimizers import Optimizers, check_outsiders, steppable
+from .optimizers import Optimizers, check_unclipped, steppable
 from .result import ClipResult
 from .scaling import forget_unscaling, scaler_for
 from .step import Step
@@ -116,11 +116,11 @@ class ClosureRunner:
         if not self._has_all_names:
             _require_names(model)
             self._has_all_names = True
-        check_outsiders(model, held, multiplied=Factors.of(multiply_by, selection) is not None)
+        check_unclipped(model, held, multiplied=Factors.of(multiply_by, selection) is not None)
         route = plan_for(model, {}, self._guard.options.scope).route
         with no_overrides():
             model_devices = {param.device for param in model.parameters}
-        home = route.idle_device()
+        home = route.default_device()
         skip_flag(skip, home)
         if any(map(devices.is_capturing, {home, *model_devices})):
             raise RuntimeError(

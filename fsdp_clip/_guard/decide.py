@@ -55,8 +55,8 @@ def decide(norms: Norms, limit: Limit, skip_above: float | Rule, state: State) -
 
     total = values[columns.total.start]
     finite = total <= norms.largest
-    if columns.outsiders:
-        finite = finite & (values[columns.outsiders.start] < math.inf)
+    if columns.unclipped:
+        finite = finite & (values[columns.unclipped.start] < math.inf)
 
     scalable = accepted = finite
     skip_limit, skip_state = _skip_limit(skip_above, limit, total, state)
@@ -124,7 +124,7 @@ def _scales(limit: Limit, thresholds: Value, norms: Value, scalable: Value) -> V
 
 
 def _as_vector(limit: float | Tensor | list[float | Tensor], like: Tensor) -> Tensor:
-    """Fixed thresholds as a vector with the device and dtype of `like`. Do not write to it."""
+    """Fixed thresholds as a vector with the device and dtype of `like`. It may be a cached one."""
     device, dtype = like.device, like.dtype
     limits = limit if isinstance(limit, list) else [limit]
     if any(isinstance(each, Tensor) for each in limits):

@@ -1,7 +1,7 @@
-"""Make a skip hold where somebody else calls the optimizer's `step`.
+"""Make a skip hold where the caller, or a framework, steps the optimizer.
 
-To drop the gradients is not enough. Some optimizers take a missing one for zero, and others count
-the step. So a gate stands before `step`. It is shut from a skip until the optimizer has gradients.
+Dropping the gradients is not enough. Some optimizers take a missing one for zero, and others count
+the step. So `step` is wrapped in a gate, which is shut from a skip until there are new gradients.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _IS_GATE = "_fsdp_clip_gate"
 
 @dataclass
 class _Decisions:
-    """Those on the gradients of one optimizer that has a gate."""
+    """The decisions so far on the gradients of one optimizer that has a gate."""
 
     count: int = 0
     last_was_skip: bool = False
@@ -42,6 +42,7 @@ _decisions: weakref.WeakKeyDictionary[Any, _Decisions] = weakref.WeakKeyDictiona
 
 
 def note_decision(optimizers: Iterable[Any], skipped: bool) -> None:
+    """Record a decision for these optimizers. The first skip installs their gates."""
     for optimizer in optimizers:
         tell_scheduler(optimizer, skipped)
         if skipped:
@@ -59,7 +60,7 @@ def is_shut(optimizer: Any) -> bool:
 
 
 def install(optimizer: Any) -> None:
-    """An adapter calls this beforehand if the decision may come inside the step's closure."""
+    """Wrap the optimizer's `step`. An adapter that may decide inside a closure does this early."""
     refuse_sam(optimizer)
     for member in _updating(optimizer):
         _decisions.setdefault(member, _Decisions())
@@ -68,7 +69,7 @@ def install(optimizer: Any) -> None:
 
 
 def _updating(optimizer: Any) -> list[Any]:
-    """The innermost optimizers. The steps around them must run, to keep their own books."""
+    """The innermost optimizers. The wrappers around them must still run, for their bookkeeping."""
     if is_of_torchft(optimizer):
         return []
     return members_of(layers_of(optimizer)[-1])
@@ -93,7 +94,7 @@ def _gated(optimizer: Any) -> Callable[..., Any]:
 
 
 def _with_closure(optimizer: Any, closure: Callable[[], Any], update: Callable[..., Any]) -> Any:
-    """An optimizer runs its closure first, so an exception from there keeps it from its update."""
+    """Run `update`, but leave it by an exception if the closure's step is skipped."""
     decisions = _decisions.setdefault(optimizer, _Decisions())
     refusal = MOVES_WEIGHTS.format(type(optimizer).__name__)
     deciding_runs = 0

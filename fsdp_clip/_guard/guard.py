@@ -37,7 +37,7 @@ from .optimizers import (
     RecentOptimizers,
     can_skip_on_device,
     check_not_accumulating,
-    check_outsiders,
+    check_unclipped,
     drop_unowned,
     step_unless,
 )
@@ -240,10 +240,10 @@ class Guard:
         factors, steps = Factors.of(multiply_by, self.selection), optimizers is not None
         gradients = self._gradients_of(model, scope, steps, skip is not None, factors)
         route = gradients.plan.route
-        check_outsiders(model, held, multiplied=factors is not None)
+        check_unclipped(model, held, multiplied=factors is not None)
         check_order(route, self.options.norm_type)
-        if model.tensors and gradients.idle:
-            gradients.plan.missing.check_kept_list(model, gradients.idle, route)
+        if model.tensors and gradients.gradless:
+            gradients.plan.missing.check_kept_list(model, gradients.gradless, route)
         if self.options.watch_ranks and any(axis.foreign for axis in route.everyone):
             raise ValueError(
                 "watch_ranks needs the global rank of each member, which a group made outside "
@@ -269,7 +269,7 @@ class Guard:
             groups=len(self._groups),
             weights=bool(self.options.track_weights),
             # Another rank's optimizers may have some, and all ranks must reduce the same columns.
-            outsiders=steps or scope.pipelined,
+            unclipped=steps or scope.pipelined,
             skip=has_skip,
             ranks=world_size() if self.options.watch_ranks else 0,
         )

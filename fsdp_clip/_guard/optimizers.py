@@ -1,4 +1,8 @@
-"""The clipper's dealings with optimizers."""
+"""Check the optimizers of a step, and step them all or none.
+
+Accelerate, Lightning, Fabric and torchtitan put wrappers around optimizers. Those are recognised by
+their attributes, so that no framework is imported.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ Optimizers = Optimizer | Iterable[Optimizer]
 
 
 def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
-    """It may be empty, as on a frozen pipeline stage."""
+    """The argument as a list without repeats. It may be empty, as on a frozen pipeline stage."""
     given: list[Any] = [optimizers]
     if isinstance(optimizers, Iterable) and not isinstance(
         optimizers, (Optimizer, torch.nn.Module)
@@ -37,7 +41,7 @@ def optimizer_list(optimizers: Optimizers) -> list[Optimizer]:
 
 
 def steppable(given: Optimizers) -> list[Optimizer]:
-    """`as_list`, for a call that steps them itself."""
+    """`optimizer_list`, for a call that steps them itself, and so must be able to."""
     optimizers = optimizer_list(given)
     for optimizer in optimizers:
         kind: Any = type(layers_of(optimizer)[-1])
@@ -73,16 +77,16 @@ def _needs_arguments(kind: Any) -> bool:
     return False
 
 
-def check_outsiders(model: Model, held: Sequence[Tensor], multiplied: bool) -> None:
-    """Complain if the optimizers, which hold `held`, would update more than the clipper sees."""
-    outsiders = model.parameters[model.own_count :]
-    if not (unseen := sum(param.requires_grad for param in outsiders)):
+def check_unclipped(model: Model, held: Sequence[Tensor], multiplied: bool) -> None:
+    """Warn or raise if the optimizers, which hold `held`, train more than the clipper sees."""
+    unclipped = model.parameters[model.own_count :]
+    if not (unseen := sum(param.requires_grad for param in unclipped)):
         return
     cause = f"The optimizers hold {unseen} trainable parameters that this GradClipper does not"
     cure = "Build it from the modules that hold them all."
     if not model.own_count:
         raise ValueError(f"{cause}, as it has none: a generator can be read only once. {cure}")
-    if model.tensors and not model.selection.roots and len(outsiders) == len(set(map(id, held))):
+    if model.tensors and not model.selection.roots and len(unclipped) == len(set(map(id, held))):
         raise RuntimeError(f"{cause}, and none that it does: its list is stale. {cure}")
     if multiplied:
         raise ValueError(f"{cause}, so multiply_by would leave their gradients out. {cure}")
@@ -94,13 +98,13 @@ def check_outsiders(model: Model, held: Sequence[Tensor], multiplied: bool) -> N
 
 
 class RecentOptimizers:
-    """The optimizers that a loop steps, as far as its calls of one clipper tell."""
+    """Tracks which optimizers a loop uses, as it may pass each to a call of its own."""
 
     def __init__(self) -> None:
         self._recent: list[weakref.ref[Optimizer]] = []  # in the order of their last calls
 
     def with_call(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-        """These, and the others that have been given since these last were."""
+        """Note a call with `optimizers`. Returns them, and those passed since their last call."""
         given = set(map(id, optimizers))
         alive = [each for ref in self._recent if (each := ref()) is not None]
         start = next((at for at, each in enumerate(alive) if id(each) in given), 0)
@@ -110,10 +114,10 @@ class RecentOptimizers:
 
 
 def drop_unowned(gradients: Gradients, known: Iterable[Optimizer], skipped: bool | Tensor) -> None:
-    """After a skip, clear the gradients that the loop may never clear. They would stay NaN.
+    """After a skip, clear the gradients that the loop may never clear, which would stay NaN.
 
-    A loop clears those of its optimizers or those of its model, so only those in both are safe.
-    They stay for `explain`.
+    A loop clears the gradients of its optimizers, or those of its model. So only those that both
+    hold are sure to be cleared. They are left in place, for `explain`.
     """
     if skipped is False:
         return
@@ -133,6 +137,7 @@ def drop_unowned(gradients: Gradients, known: Iterable[Optimizer], skipped: bool
 
 
 def can_skip_on_device(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool:
+    """Whether all optimizers can skip by a flag on the GPU, so that the step needs no host sync."""
     # A flag that a fused optimizer copies to the CPU may arrive after it is read.
     if len(gradients.devices) > 1 or devices.is_host(gradients.device):
         return False
@@ -150,7 +155,7 @@ def _obeys_found_inf(optimizer: Optimizer) -> bool:
 
 
 def _lacks_momentum(optimizer: SGD) -> bool:
-    """Its first step makes buffers without values, and a skip would leave them so for the next."""
+    """Whether SGD has yet to make its buffers. A skipped first step would leave garbage in them."""
     return any(
         param.grad is not None and optimizer.state.get(param, {}).get("momentum_buffer") is None
         for group in optimizer.param_groups
@@ -160,7 +165,7 @@ def _lacks_momentum(optimizer: SGD) -> bool:
 
 
 def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None:
-    """A tensor stays on the device, where fused kernels do nothing if `found_inf` is set."""
+    """Step the optimizers unless `skipped`. A tensor goes to their fused kernels as `found_inf`."""
     if isinstance(skipped, bool):
         for optimizer in optimizers:
             if not skipped:
@@ -182,7 +187,7 @@ def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None
 
 
 def _flag_members(found_inf: Tensor, container: Optimizer, *_: object) -> None:
-    """This runs after the container's own hooks, which may have set a flag of theirs."""
+    """Set `found_inf` on a container's optimizers, merged with any that its hooks have set."""
     for member in members_of(container):
         theirs = vars(member).get("found_inf")
         vars(member)["found_inf"] = found_inf if theirs is None else theirs.maximum(found_inf)
@@ -196,7 +201,7 @@ MOVES_WEIGHTS = (
 
 
 def refuse_sam(optimizer: Any) -> None:
-    """Its usual implementations are known by a method. Others show only as they step."""
+    """Raise for SAM, whose usual implementations have this method. The gate catches the others."""
     if hasattr(type(inner := layers_of(optimizer)[-1]), "second_step"):
         raise TypeError(MOVES_WEIGHTS.format(type(inner).__name__))
 
@@ -215,7 +220,7 @@ def step_of(kind: Any) -> Any:
 
 
 def is_container(optimizer: Any) -> bool:
-    """Whether its step is that of torchtitan's container, which only steps each member."""
+    """Whether it is torchtitan's container, whose step only steps each member."""
     step = step_of(type(optimizer))
     is_titans = str(getattr(step, "__module__", "")).startswith("torchtitan.")
     return is_titans and step.__qualname__ == "OptimizersContainer.step"
@@ -243,11 +248,12 @@ def is_accumulating(optimizer: Any) -> bool:
 
 
 def is_of_torchft(value: Any) -> bool:
-    """The step of such an optimizer is also its vote, for which the other replicas wait."""
+    """Whether it is TorchFT's. Its step is also a vote, for which the other replicas wait."""
     return any("torchft" in kind.__module__.split(".") for kind in type(value).__mro__)
 
 
 def tell_scheduler(optimizer: Any, skipped: bool) -> None:
+    """Set the flags by which learning-rate schedulers tell whether the optimizer has stepped."""
     for layer in layers_of(optimizer):
         attributes = getattr(layer, "__dict__", {})
         if "_is_overflow" in attributes:  # Accelerate and Trainer hold theirs back
@@ -268,7 +274,7 @@ def report_outcome(optimizer: Any, skipped: bool) -> None:
 
 
 def _run_hooks_alone(container: Any) -> None:
-    """Its hooks reset what a model counts in each step, such as the tokens of each expert."""
+    """Run a container's hooks, which reset per-step counts such as each expert's tokens."""
     members, container.optimizers = container.optimizers, []
     try:
         container.step()

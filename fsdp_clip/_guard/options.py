@@ -59,7 +59,7 @@ class Options(CommonOptions):
 
 
 def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
-    """`groups` is None before they are agreed. A tensor is read anew, as it may have changed."""
+    """`value` as a `Limit`. `groups` is None until the ranks have agreed on them."""
     if isinstance(value, Rule):
         if value._clip_by and groups is not None and not groups:
             raise ValueError(
@@ -86,7 +86,7 @@ def checked_skip_above(value: Any) -> float | Rule:
     if value._only_clips:
         raise ValueError(
             f"{type(value).__name__} sets thresholds so close to the usual norm that it would skip "
-            "most sound steps. Pass it as max_norm, and use Sigmas() for skip_above."
+            "most normal steps. Pass it as max_norm, and use Sigmas() for skip_above."
         )
     return value
 
@@ -96,6 +96,7 @@ def checked_max_skips(value: Any) -> int | None:
 
 
 def _not_mistaken(value: Any, name: str) -> Any:
+    """`value`, unless it is a bool or a rule's class, which are likely mistakes."""
     if is_flag(value):
         raise TypeError(f"{name} is a threshold, not {value}. Pass None to turn it off.")
     if isinstance(value, type) and issubclass(value, Rule):
@@ -104,7 +105,7 @@ def _not_mistaken(value: Any, name: str) -> Any:
 
 
 def prepared_log(path: Any) -> Path:
-    """The log's absolute path, whose folder then exists."""
+    """Make the folder of `incident_log`, and return the log's absolute path."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"incident_log must be a path, not {path!r}.")
     log = Path(path).expanduser().absolute()

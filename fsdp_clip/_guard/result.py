@@ -39,9 +39,9 @@ class ByLabel(Mapping[str, Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class ClipResult:
-    """One step's outcome, as tensors that later steps leave alone.
+    """The outcome of one step. Its tensors stay valid after later steps, and need no host sync.
 
-    With groups, `threshold` and `scale` are those of the group with the smallest scale.
+    With `clip_by`, `threshold` and `scale` are those of the group with the smallest scale.
     """
 
     total_norm: Tensor  # before clipping
@@ -63,7 +63,7 @@ class ClipResult:
         vars(self).update({"scales": {}, "incidents": [], **state})  # earlier releases lack them
 
     def metrics(self) -> dict[str, float]:
-        """Numbers for a logger, fetched in one device transfer."""
+        """Return the step's numbers for a logger, by name, in one transfer from the device."""
         wide = devices.widest(self.scale.device)
         outlier = None
         if self._peers is not None:

@@ -1,4 +1,4 @@
-"""The base class of all rules."""
+"""Rules, which set thresholds from the run's own norms."""
 
 from __future__ import annotations
 
@@ -31,13 +31,23 @@ class Rule:
     _only_clips: ClassVar[bool] = False  # its thresholds are too low to skip by
 
     def init(self, count: int) -> dict[str, Tensor]:
-        """The first state for `count` groups. It keeps these keys, shapes and dtypes for good."""
+        """Return the first state, whose keys, shapes and dtypes must then never change.
+
+        Args:
+            count: The number of groups, or 1 without `clip_by`.
+        """
         return {}
 
     def update(self, norms: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        """From `[count]` norms, which may be non-finite: `[count]` thresholds, and the new state.
+        """Compute this step's thresholds.
 
-        A norm n above its threshold t is scaled by t / n. A NaN or negative threshold skips.
+        Args:
+            norms: One for each group, in a vector. They may be non-finite.
+            state: What `init` or the last accepted `update` has returned.
+
+        Returns:
+            A threshold for each norm, and the new state. A norm n above its threshold t is scaled
+            by t / n. A NaN or negative threshold skips the step.
         """
         raise NotImplementedError(
             f"{type(self).__name__} has no update(norms, state). Define it to return the "
@@ -96,7 +106,7 @@ class Sigmas(Rule):
         vars(self).update({"floor": 0.0, **state})  # the second release had none
 
     def _with_floor(self, floor: float | Tensor) -> Sigmas:
-        """A copy for one step. The constructor's check of a tensor would cost a host sync."""
+        """A copy with this floor, for one step. The constructor would sync to check a tensor."""
         rule = copy.copy(self)
         object.__setattr__(rule, "floor", floor)
         return rule
@@ -129,15 +139,15 @@ ZCLIP_STATISTICS = ("norm_count", "norm_mean", "norm_variance")
 
 @dataclass(frozen=True)
 class ZClip(Rule):
-    """Clips a norm that lies far above the moving mean, and the harder the farther it lies.
+    """Pulls a spike back to the run's moving mean, the harder the larger (Kumar et al., 2025).
 
     Args:
         max_norm: The threshold during warm-up, and a cap after it. `None` lifts both.
         alpha: How much of the moving mean and variance each step keeps.
         z_threshold: How many standard deviations above the mean make a spike.
         warmup_steps: How many norms to collect before adapting.
-        restart_after: Warm up again after this many spikes in a row. Without it, a lasting rise
-            far beyond the deviation is clipped for good.
+        restart_after: Warm up again after this many spikes in a row. Without it, a lasting rise far
+            beyond the deviation is clipped for good.
     """
 
     max_norm: float | None = 1.0
@@ -190,7 +200,9 @@ class ZClip(Rule):
 
 @dataclass(frozen=True)
 class AdaGC(Rule):
-    """Clips each group to `ratio` times its own average. `clip_by` defaults to "parameters".
+    """Clips each group to `ratio` times its own average norm (Wang et al., 2025).
+
+    `clip_by` defaults to "parameters".
 
     Args:
         ratio: How far above its average a norm may lie.
@@ -251,7 +263,7 @@ class AdaGC(Rule):
 
 @dataclass(frozen=True)
 class AutoClip(Rule):
-    """Clips to a percentile of the recent norms, this step's included.
+    """Clips to a percentile of the recent norms, this step's included (Seetharaman et al., 2020).
 
     Args:
         percentile: From 0 to 100, interpolated linearly. At 10, about nine steps in ten clip.
@@ -281,6 +293,7 @@ class AutoClip(Rule):
 
 
 def _empty_window(count: int, window: int) -> RuleState:
+    """The state of a ring buffer with the last `window` values of each group."""
     return {"values": _zeros(count, window), "recorded": _zeros(count, dtype=torch.int64)}
 
 
@@ -311,7 +324,7 @@ def first_state(rule: Rule, count: int) -> RuleState:
 
 
 def run_rule(rule: Rule, norms: Tensor, state: RuleState) -> tuple[Tensor, RuleState]:
-    """A rule's thresholds and new state, checked. Neither `norms` nor `state` changes."""
+    """Call `rule.update`, and check a user's result. Neither `norms` nor `state` changes."""
     if str(type(rule).update.__module__).startswith("fsdp_clip."):
         return rule.update(norms, state)
     result: Any = rule.update(norms.clone(), {key: value.clone() for key, value in state.items()})

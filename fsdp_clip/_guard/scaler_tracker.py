@@ -1,15 +1,15 @@
-"""What a loss scaler has to know about gradients that we have unscaled, and about our updates.
+"""Keep a loss scaler informed of the gradients that we unscale, and of our updates.
 
 Note [Rounds]
-  A scaler works in rounds: scale the losses, unscale and step each optimizer, update once. It
-  knows only which optimizers it has unscaled, and forgets those in the update. But we unscale all
-  that we measure, whichever optimizer holds it. And `GradClipper.step`, like the optimizer wrappers
-  of the frameworks, updates without knowing whether another optimizer is still to come.
+  A scaler works in rounds: scale the losses, unscale and step each optimizer, update once. It knows
+  only which optimizers it has unscaled, and forgets those in the update. But we unscale all that we
+  measure, whichever optimizer holds it. And `GradClipper.step`, like the optimizer wrappers of the
+  frameworks, updates without knowing whether another optimizer is still to come.
 
-  So a `ScalerTracker` stands before the scaler's methods, and our own calls go through it too:
+  So a `ScalerTracker` wraps the scaler's methods, and our own calls go through it too:
   1. It notes each gradient that is unscaled, so that nobody unscales it again.
-  2. An update can be undone until the next loss is scaled. An optimizer that comes late reopens
-     the round, and finds the scaler as it was. Each round still ends in one net update.
+  2. An update can be undone until the next loss is scaled. An optimizer that comes late reopens the
+     round, and finds the scaler as it was. Each round still ends in one net update.
   3. Gradients that are left over when the next round begins are brought to its scale on first use.
 """
 
@@ -50,14 +50,14 @@ _NOT_UPDATED = (
 
 
 class _Stamp(NamedTuple):
-    """Tells a gradient from a later one, without keeping it alive."""
+    """Tells a gradient from a later one, and from itself after a write. It keeps nothing alive."""
 
     memory: weakref.ref[Any] | None = None
     version: int = 0
 
 
 class _Note(NamedTuple):
-    """Of a gradient that has been unscaled."""
+    """The record of a gradient that has been unscaled."""
 
     stamp: _Stamp
     losses: int  # how many the scaler had scaled by then
@@ -220,7 +220,7 @@ class ScalerTracker:
             self._rescale_left_over(parameters_in(inner))
 
     def _free_ids(self, optimizers: list[Any]) -> None:
-        """The scaler knows optimizers by their ids, and a new one may have that of a freed one."""
+        """Rename the scaler's entries for freed optimizers whose ids these new ones have got."""
         for key in map(id, optimizers):
             if key in self._seen and self._seen[key]() is None:
                 del self._seen[key]
@@ -258,6 +258,7 @@ class ScalerTracker:
         self._update, self._owes_update = None, update.is_ours
 
     def _note_left_over(self, ended: _Update) -> None:
+        """Remember the scale on each gradient whose optimizer has not stepped in that round."""
         stepped = ended.stepped_optimizers()
         earlier, self._left_over = self._left_over, {}
         for param in parameters_in(each for each in self._optimizers if id(each) not in stepped):
@@ -280,7 +281,7 @@ class ScalerTracker:
     # Gradients
 
     def note(self, parameters: Iterable[Tensor], overflow: Tensor | None) -> None:
-        """Their gradients, as they now are, carry no scale."""
+        """Record that the gradients of `parameters`, as they are now, carry no loss scale."""
         for param in parameters:
             stamp = _stamp_of(param)
             # A missing one may only be set aside, by an adapter whose call is for other gradients.
@@ -288,7 +289,7 @@ class ScalerTracker:
                 self._notes[id(param)] = _Note(stamp, self._losses, overflow)
 
     def _accept_edits(self) -> None:
-        """Before another loss is scaled, a write to an unscaled gradient is no backward."""
+        """Take writes to unscaled gradients for edits, as no backward can have run yet."""
         for param in parameters_in(self._optimizers):
             note, stamp = self._notes.get(id(param)), _stamp_of(param)
             if note and note.losses == self._losses and note.stamp.memory == stamp.memory:
@@ -319,7 +320,7 @@ class ScalerTracker:
             raise RuntimeError(_NOT_UPDATED)
 
     def _check_not_replaced(self, optimizer: Optimizer) -> None:
-        """More lenient, as a loop may well replace them before the scaler's own step."""
+        """A looser `check_is_current`, as a loop may replace gradients before the scaler's step."""
         if optimizer in self._outdated or self._was_replaced(optimizer):
             raise RuntimeError(_NOT_UPDATED)
 
@@ -360,7 +361,7 @@ class ScalerTracker:
         return [layer for each in optimizers for layer in layers_of(each)] or [self.scaler]
 
     def _take_over(self, optimizer: Optimizer) -> bool:
-        """If we have unscaled the gradients of `optimizer`, tell the scaler so."""
+        """If we have unscaled the gradients of `optimizer`, tell the scaler so, and return True."""
         params = list(parameters_in([optimizer]))
         params = [param for param in params if param.grad is not None] or params
         notes = [self._notes[id(param)] for param in params if self.is_unscaled(param)]
@@ -409,6 +410,6 @@ def _copy_of(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _any(flags: list[Tensor]) -> Tensor:
-    """A new float tensor each time, as the scaler's update adds them up in place."""
+    """Whether any flag is set, as a new float tensor, since the scaler's update writes to it."""
     device = flags[0].device
     return torch.stack([move(flag, device).reshape(()).float() for flag in flags]).amax()

@@ -43,13 +43,13 @@ def check_caller_can_step(optimizers: Sequence[Optimizer]) -> None:
 
 
 def forget_unscaling(scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:
-    """Their gradients are dropped, and they get new ones before the scaler's next update."""
+    """Tell the scaler that these optimizers will get new gradients before its next update."""
     if scaler:
         ScalerTracker.of(scaler).forget(optimizers)
 
 
 class LossScaling:
-    """One of our calls under a loss scaler. Making it raises if the scale cannot be known."""
+    """One step under a loss scaler. The constructor raises if the gradients' scale is in doubt."""
 
     def __init__(
         self, scaler: GradScaler, optimizers: Sequence[Optimizer], gradients: Gradients
@@ -79,7 +79,9 @@ class LossScaling:
 
     def _check_not_half(self) -> None:
         gradients = self._gradients
-        if not (torch.float16 in gradients.batches.dtypes or gradients.idle or gradients.outsiders):
+        if not (
+            torch.float16 in gradients.batches.dtypes or gradients.gradless or gradients.unclipped
+        ):
             return
         pieces = zip(gradients.parameters, gradients.tensors, strict=True)
         # A parameter stands in for its missing gradient, so that all ranks raise.
@@ -103,13 +105,13 @@ class LossScaling:
             )
 
     def unscale_(self) -> None:
-        """Unscale whatever nobody has.
+        """Unscale the gradients that nobody has unscaled yet.
 
-        The scaler's own `unscale_` goes through DTensor dispatch and all-reduces a flag of its
-        own. The norm carries the same news.
+        The scaler's own `unscale_` would go through DTensor dispatch, and all-reduce a flag for
+        overflows. The norm tells of those already.
         """
         gradients, is_scaled = self._gradients, self._is_scaled
-        is_usual = all(is_scaled) and not gradients.outsiders
+        is_usual = all(is_scaled) and not gradients.unclipped
         batches = gradients.batches if is_usual else gradients.batches_of(is_scaled)
         unscale_(batches, self.loss_scale)
         self._tracker.record(self._optimizers, self._overflow, stepped=False)  # in case of an error
@@ -120,7 +122,7 @@ class LossScaling:
 
     @contextlib.contextmanager
     def updating_on_error(self) -> Iterator[None]:
-        """A caller that catches an error and goes on must find the scaler ready for a new step."""
+        """On an error, update the scaler, so that a caller who catches it can take another step."""
         try:
             yield
         except BaseException:
@@ -129,13 +131,13 @@ class LossScaling:
             raise
 
     def leave_to_caller(self) -> None:
-        """The caller steps through the scaler, and updates it."""
+        """Hand over to a caller who steps through the scaler, and updates it."""
         self._tracker.record(self._optimizers, self._overflow, stepped=False)
         self._note_gradients()
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Update the scale. Inside, step the optimizers, whose wrappers then find the scaler off."""
+        """Update the scale. Inside, the optimizers' wrappers find the scaler switched off."""
         self._update()
         with self._tracker.switched_off():
             yield
@@ -146,5 +148,5 @@ class LossScaling:
         self._tracker.end_round(is_ours=True)
 
     def _note_gradients(self) -> None:
-        """Call this after the last write to them."""
+        """Record the gradients as unscaled. Call this after the last write to them."""
         self._tracker.note(self._gradients.model.parameters, self._overflow)

@@ -1,8 +1,8 @@
-"""End a run that only skips.
+"""Watch for too many skips: end a run that only skips, and warn if `skip_above` is too low.
 
-Note [When the host looks]
-  A step adds at most one to the skips in a row. So a host that has seen s of them need not look
-  again for `limit + 1 - s` steps. A healthy run thus has one host sync in `limit + 1` steps, and
+Note [When to sync]
+  A step adds at most one to the skips in a row. So after a host sync that has read s of them, the
+  next is not due for `limit + 1 - s` steps. A healthy run thus has one in `limit + 1` steps, and
   the error still comes in the very step that passes the limit. That matters, as some ranks may sync
   in every step and others not, and one that raised early would leave the others waiting.
 """
@@ -23,7 +23,7 @@ from .state import State
 
 
 class SkipStreak:
-    """What the host knows of the skips in a row. See Note [When the host looks].
+    """What the host knows of the skips in a row. See Note [When to sync].
 
     Attributes:
         at_most: There have been no more than this, unless a CUDA graph has replayed steps.
@@ -35,11 +35,11 @@ class SkipStreak:
         self._was_captured = False
 
     def add_step(self, known: int | None) -> None:
-        """`known` is their number, if this step has read it."""
+        """Count a step. `known` is the number of skips in a row, if the step has read it."""
         self.at_most = self.at_most + 1 if known is None else known
 
     def is_too_long(self, state: State, is_known: bool = False) -> bool:
-        """The state is read only if it might be."""
+        """Whether the limit has been passed. It syncs with the host only if that may be so."""
         if devices.is_capturing(state.counts.device):
             self._was_captured = True
             return False
@@ -59,7 +59,7 @@ class SkipStreak:
         lines = [
             f"{self.at_most} steps in a row were skipped, more than max_consecutive_skips="
             f"{self.limit}. The last was skipped ({reason}): {cause}. Resume from a checkpoint "
-            "once that is mended. If such a run is meant to go on, raise the limit or pass None."
+            "once that is fixed. If such a run is meant to go on, raise the limit or pass None."
         ]
         wrappers = [wrapper for wrapper in model.wrappers if isinstance(wrapper, DDP)]
         hooks = {printable(name) for wrapper in wrappers for name in wrapper.names_of_hooks()}
@@ -75,7 +75,7 @@ _RECENT, _FEWEST = 100, 30  # steps to remember, and to assume before there have
 
 
 class SpikeRate:
-    """It lives on the host, and is no part of the stored state."""
+    """Warns if many recent steps were skipped as spikes. It is no part of the stored state."""
 
     def __init__(self) -> None:
         self._recent: deque[bool] = deque(maxlen=_RECENT)
@@ -89,6 +89,6 @@ class SpikeRate:
         if sum(runs) - max(runs) > max(len(self._recent), _FEWEST) / 10:
             warn_once(
                 "Over a tenth of the recent steps were skipped as spikes, so skip_above is "
-                "probably skipping sound steps. Raise it, or give Sigmas a higher floor.",
+                "probably skipping normal steps. Raise it, or give Sigmas a higher floor.",
                 never_raise=True,
             )

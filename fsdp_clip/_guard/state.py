@@ -29,7 +29,7 @@ _KIND_BITS = 24
 
 
 class State:
-    """Tensors on the device of the norm. They change in place, so that CUDA graphs follow them."""
+    """The counts and the rules' states. They change in place, so that CUDA graphs follow them."""
 
     def __init__(self, groups: Sequence[str]) -> None:
         self._group_count = max(len(groups), 1)
@@ -52,7 +52,7 @@ class State:
         return [self.counts, *self.clip_rule.values(), *self.skip_rule.values()]
 
     def use(self, option: str, value: object) -> None:
-        """Take `value` for `option`. A rule goes on from the state of another one of its kind."""
+        """Take `value` for `option`. A rule inherits the state of an earlier one of its kind."""
         rule = value if isinstance(value, Rule) else None
         if rule is self._rules[option]:
             return
@@ -77,11 +77,12 @@ class State:
                     state.update({key: move(value, device) for key, value in state.items()})
 
     def advance(self, option: str, new: RuleState, where: Tensor) -> None:
+        """Take the rule's `new` state if the 0-dim `where` is true, without a host sync."""
         for key, old in self._states[option].items():
             old.copy_(torch.where(where, new[key], old))
 
     def count(self, accepted: Tensor, skipped: Tensor, clipped: Tensor) -> Tensor:
-        """Count one step. Returns the counts as they now are, apart from the last."""
+        """Count one step on the device. Returns the counts, whose last is not yet reset."""
         adds = accepted, skipped, clipped, skipped
         keeps = self._true, self._true, self._true, skipped  # accepting ends the skips in a row
         flags = torch.stack([*adds, *keeps])
@@ -90,7 +91,7 @@ class State:
         return counts
 
     def count_on_host(self, accepted: bool, clipped: bool) -> Tensor:
-        """The same, for a state on the CPU."""
+        """The same in Python numbers, for a state on the CPU."""
         accepts, skips, clips, streak = self.counts.tolist()
         if accepted:
             counts = [accepts + 1, skips, clips + clipped, 0]
@@ -104,7 +105,7 @@ class State:
         return self.counts[COUNTS.index("consecutive_skips")]
 
     def _key(self, option: str, name: str) -> str:
-        """A plain `ZClip` keeps its statistics in the nine keys, as 0-dim tensors."""
+        """The stored key of a rule's tensor. A plain `ZClip` has its statistics among the nine."""
         plain = (
             not self._groups and isinstance(self._rules[option], ZClip) and name in ZCLIP_STATISTICS
         )
@@ -125,7 +126,7 @@ class State:
         return stored
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        """Everything is checked before anything changes."""
+        """Load a stored state. Everything is checked before anything changes."""
         if (version := _entry(stored, "format")) != FORMAT:
             raise ValueError(
                 f"This GradClipper state has format {version:g}, but this release reads format "
@@ -155,7 +156,7 @@ class State:
             )
 
     def _with_groups_apart(self, stored: Mapping[str, Any], checksum: int) -> Mapping[str, Any]:
-        """Each model's group goes on from the one in which an earlier release has merged it."""
+        """Migrate a state in which an earlier release has merged the groups of several models."""
         merged, sources = as_once_merged(self._labels)
         if checksum != _checksum(merged):
             raise ValueError(
@@ -198,6 +199,7 @@ class State:
 
 
 def _kind(rule: Rule | None) -> int:
+    """The number that stands for the rule's class in a stored state."""
     known = (index for index, kind in enumerate(_KINDS) if isinstance(rule, kind))
     return next(known, 256 + _digest(type(rule).__name__) % ((1 << _KIND_BITS) - 256))
 
@@ -212,6 +214,7 @@ def _digest(text: str) -> int:
 
 
 def _entry(stored: Mapping[str, Any], key: str, whole: bool = False) -> float:
+    """One number of a stored state, checked."""
     try:
         value = float(stored[key])
     except (KeyError, TypeError, ValueError, RuntimeError):

@@ -1,7 +1,7 @@
-"""Give running statistics their earlier values back after a bad batch.
+"""Restore BatchNorm's running statistics after a bad batch.
 
-BatchNorm updates them in the forward, before anybody knows that the batch is bad. So each step
-keeps a copy of them for the next.
+The forward updates them before anybody knows that the batch is bad. So each step keeps a copy of
+them for the next.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class _Flat(NamedTuple):
 
 
 class RunningStatistics:
-    """It lasts as long as its clipper.
+    """The copy of one model's statistics. It lasts as long as its clipper.
 
     Attributes:
         earlier: Each buffer's values after the last step, or as they have been loaded since.
@@ -51,9 +51,9 @@ class RunningStatistics:
 
     def __init__(self) -> None:
         self.earlier: dict[_BufferKey, Tensor] = {}
-        self._places: list[_BufferKey] = []
+        self._keys: list[_BufferKey] = []
         self._holders: list[nn.Module] = []  # of parameters that were given without a module
-        self._trees: list[int] | None = None  # for which `_places` was made
+        self._trees: list[int] | None = None  # for which `_keys` was made
         self._memory: object = None  # for which `_flats` was made
         self._flats: list[_Flat] = []
         self._hooks: list[RemovableHandle] = []
@@ -63,44 +63,44 @@ class RunningStatistics:
         # A normalisation layer has a weight and a bias of one length. Without those, no search.
         pairs = itertools.pairwise(selection.tensors)
         scales = [weight for weight, bias in pairs if 0 < _length(weight) == _length(bias)]
-        self._holders = _with_statistics(place.module for place in search.registrations_of(scales))
+        self._holders = _with_statistics(key.module for key in search.registrations_of(scales))
         self._follow(selection)
         self.save()
 
     def _follow(self, selection: Selection) -> None:
         modules = _with_statistics([*search.modules_in(selection.roots), *self._holders])
-        self._places = [(m, name) for m in modules for name in _NAMES if name in buffers_of(m)]
+        self._keys = [(m, name) for m in modules for name in _NAMES if name in buffers_of(m)]
         _remove(self._hooks)
         for module in modules:
             if not isinstance(module, ScriptModule):
                 self._hooks.append(module.register_load_state_dict_pre_hook(_OnLoad(self)))
 
     def _shown(self) -> list[Any]:
-        """None for a buffer that is gone. TorchScript's tables have no `get`."""
-        tables = ((buffers_of(module), name) for module, name in self._places)
+        """The buffers as they are now, with None for one that is gone."""
+        tables = ((buffers_of(module), name) for module, name in self._keys)
         return [table[name] if name in table else None for table, name in tables]  # noqa: SIM401
 
     def _buffers(self) -> dict[_BufferKey, Tensor]:
-        found = zip(self._places, self._shown(), strict=True)
-        return {place: local_of(buffer) for place, buffer in found if _can_be_mended(buffer)}
+        found = zip(self._keys, self._shown(), strict=True)
+        return {key: local_of(buffer) for key, buffer in found if _can_be_repaired(buffer)}
 
     def save(self) -> None:
-        """Take the present values for the earlier ones."""
+        """Take the present values as those to go back to."""
         self.take(self._buffers())
 
     def take(self, values: Mapping[_BufferKey, Tensor]) -> None:
-        self.earlier |= {place: value.detach().clone() for place, value in values.items()}
+        self.earlier |= {key: value.detach().clone() for key, value in values.items()}
         self._memory = None
 
     def after_step(self, model: Model, skipped: Tensor) -> None:
-        """If the step is skipped and has made any of them non-finite, restore them all.
+        """If the step is skipped and has made any statistic non-finite, restore them all.
 
-        A NaN is mended in any case, as it may come from a batch that somebody else has dropped.
+        A NaN is repaired in any case, as it may come from a batch that the loop itself has dropped.
         """
         if (trees := [tree.serial for tree in model.trees]) != self._trees:
             self._follow(model.selection)
             self._trees, self._memory = trees, None
-        if not self._places or fake_mode():
+        if not self._keys or fake_mode():
             return
         memory = [(id(each), each.data_ptr()) for each in self._shown() if each is not None]
         if memory != self._memory:
@@ -108,13 +108,13 @@ class RunningStatistics:
             self._memory = memory
         if self._flats:
             devices.outlive_capture(self._flats, skipped.device)
-            _mend(self._flats, skipped)
+            _repair(self._flats, skipped)
 
     def _pack(self) -> None:
         by_kind: dict[object, dict[_BufferKey, Tensor]] = defaultdict(dict)
-        for place, buffer in self._buffers().items():
+        for key, buffer in self._buffers().items():
             # Through `.data`, a write does not fail a backward that is still to come.
-            by_kind[buffer.device, buffer.dtype][place] = buffer.data.view(-1)
+            by_kind[buffer.device, buffer.dtype][key] = buffer.data.view(-1)
         known, self.earlier, self._flats = self.earlier, {}, []
         for buffers in by_kind.values():
             with torch.inference_mode(False):
@@ -124,28 +124,30 @@ class RunningStatistics:
             self._flats.append(_Flat(list(buffers.values()), earlier, parts))
 
 
-def _mend(flats: list[_Flat], skipped: Tensor) -> None:
+def _repair(flats: list[_Flat], skipped: Tensor) -> None:
     pairs = [(flat, torch.cat(flat.buffers)) for flat in flats]
-    spoilt = torch.zeros_like(skipped)
+    corrupted = torch.zeros_like(skipped)
     for flat, now in pairs:
         if now.is_floating_point():
-            spoilt |= devices.move((flat.earlier.isfinite() & ~now.isfinite()).any(), spoilt.device)
-    if devices.is_host(spoilt.device) and not spoilt:
+            corrupted |= devices.move(
+                (flat.earlier.isfinite() & ~now.isfinite()).any(), corrupted.device
+            )
+    if devices.is_host(corrupted.device) and not corrupted:
         for flat, now in pairs:
             flat.earlier.copy_(now)
         return
-    restores_all = spoilt & skipped
+    restores_all = corrupted & skipped
     for flat, now in pairs:
         restores = now.isnan() | devices.move(restores_all, now.device)
         torch.where(restores, flat.earlier, now, out=flat.earlier)
         foreach_copy_(flat.buffers, flat.parts)
 
 
-def _or_initial(known: Mapping[_BufferKey, Tensor], place: _BufferKey, buffer: Tensor) -> Tensor:
-    """A layer that is new, or has only now got its memory, began with a variance of 1."""
-    values = known.get(place)
+def _or_initial(known: Mapping[_BufferKey, Tensor], key: _BufferKey, buffer: Tensor) -> Tensor:
+    """The earlier values of a buffer, or else those of a new layer, whose variance is 1."""
+    values = known.get(key)
     if values is None or values.is_meta or values.numel() != len(buffer):
-        return torch.full_like(buffer, place[1] == "running_var")
+        return torch.full_like(buffer, key[1] == "running_var")
     return devices.move(values, buffer.device).to(buffer.dtype).reshape(-1)
 
 
@@ -160,18 +162,18 @@ def _with_statistics(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def _length(param: Tensor) -> int:
-    """0 unless it is a vector."""
+    """The length of a vector, or 0 for any other tensor."""
     return len(param) if not nn.parameter.is_lazy(param) and param.ndim == 1 else 0
 
 
-def _can_be_mended(buffer: Any) -> bool:
+def _can_be_repaired(buffer: Any) -> bool:
     if not isinstance(buffer, Tensor) or not is_ordinary(shard := local_of(buffer)):
         return False
     return shard.is_contiguous() and not (shard.is_meta or shard.is_inference() or is_freed(shard))
 
 
 class _OnLoad:
-    """What a module loads between two steps is what the second must go back to."""
+    """A hook that makes loaded statistics the ones to go back to."""
 
     def __init__(self, statistics: RunningStatistics) -> None:
         self._statistics = weakref.ref(statistics)

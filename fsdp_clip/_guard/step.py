@@ -113,15 +113,15 @@ def record(
 
 
 def stamp_of(gradients: Gradients) -> object:
-    """Equal to a later stamp only if no gradient has been replaced or written to since."""
+    """A value that changes whenever a gradient is replaced or written to."""
     batches = gradients.batches.items
     tensors = [tensor for batch in batches for tensor in batch.tensors]
     ordinary = [t for batch in batches if batch.form is not Form.OTHER for t in batch.tensors]
     # An operator on a DTensor counts on the wrapper. A backward reaches a sample of those too.
     own = gradients.model.parameters[: gradients.model.own_count]
-    if gradients.idle:
-        idle = set(gradients.idle)
-        own = [param for position, param in enumerate(own) if position not in idle]
+    if gradients.gradless:
+        gradless = set(gradients.gradless)
+        own = [param for position, param in enumerate(own) if position not in gradless]
     try:
         with no_overrides():
             sample = [param.grad for param in own[:: len(own) // _STAMPED_PARAMETERS + 1]]

@@ -1,4 +1,4 @@
-"""What the adapters share."""
+"""What the adapters share. Stored pickles name `HostedClipper` in this file."""
 
 from __future__ import annotations
 
@@ -21,7 +21,12 @@ from torch import Tensor, nn
 
 from fsdp_clip import AdaGC, ClipResult, GradClipper, Incident
 
-from .._guard.options import MaxNorm
+from .._core.arguments import parameters_in
+from .._core.internals import DTensor, local_of
+from .._core.wrappers import kind_of
+from .._core.wrappers.fsdp1 import FSDP1
+from .._core.wrappers.fully_shard import FullyShard
+from .._guard.options import ASSIGNABLE, MaxNorm, prepared_log
 from .._reports import FromTrainer
 
 STATE_FILE = "fsdp_clip.pt"
@@ -60,7 +65,7 @@ class HostedClipper:
             checked["clip_by"] = {label: [] for label in labels}
         self.clipper = GradClipper([], max_norm, **checked)
         if options.get("incident_log") is not None:  # the working directory may change till `bind`
-            self.options["incident_log"] = Path(options["incident_log"]).expanduser().absolute()
+            self.options["incident_log"] = prepared_log(options["incident_log"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loss"}
@@ -71,7 +76,13 @@ class HostedClipper:
         vars(self).update(state, loss=StepLoss())
 
     def bind(self, model: Any, is_leader: bool, afresh: bool = False, **changes: Any) -> None:
-        """Build the real clipper. Every rank must call this."""
+        """Build the real clipper, once the model is wrapped. Every rank must call this.
+
+        Args:
+            is_leader: This rank logs the incidents.
+            afresh: Drop the state so far, as a new run begins.
+            changes: Options that the adapter overrides.
+        """
         state = None if afresh else self.state_dict()
         self.clipper, self.is_leader = self.build(model, changes), is_leader
         self.result, self._groups_unknown, self._state = None, False, None
@@ -81,10 +92,10 @@ class HostedClipper:
             self._largest, self._last_skip_step = -math.inf, 0
 
     def group_for(self, models: Iterable[nn.Module], ranks: int) -> Any:
-        """The `process_group` for a trainer whose `ranks` all hold `models`.
+        """The `process_group` for a trainer in which `ranks` ranks all hold `models`.
 
-        Shards may lie along axes that they do not name. DDP names all ranks itself, and then can go
-        on under `Join`.
+        Shards may lie along axes that their meshes lack. DDP has a group of all ranks itself, and
+        without a `process_group` it can go on under `Join`.
         """
         if (given := self.options.get("process_group")) is not None:
             return given
@@ -99,14 +110,13 @@ class HostedClipper:
 
     @property
     def reports_incidents(self) -> bool:
-        """That costs a host sync a step, which `before_step` has anyway."""
+        """Whether each skip is reported at once. That takes `before_step`'s host sync."""
         return True
 
     def assigned_options(self) -> dict[str, Any]:
-        return self.options | {
-            "skip_above": self.clipper.skip_above,
-            "max_consecutive_skips": self.clipper.max_consecutive_skips,
-        }
+        """The options but `max_norm`, with whatever has been assigned to `clipper` since."""
+        names = set(ASSIGNABLE) - {"max_norm"}
+        return self.options | {name: getattr(self.clipper, name) for name in names}
 
     def before_step(
         self,
@@ -122,7 +132,7 @@ class HostedClipper:
         return result
 
     def begin(self, step: int | None) -> None:
-        """`step` is the framework's number for this step, from 1."""
+        """Start a step. `step` is the framework's number for it, from 1."""
         self._step, self.incident = step, None
 
     def end(self, result: ClipResult) -> None:
@@ -132,7 +142,7 @@ class HostedClipper:
         self._largest = finite.clamp(min=self._largest)
 
     def context(self, optimizers: Iterable[Any], loss: Tensor | None) -> Any:
-        """For a trainer that has added up the step's loss itself. Call `begin` first."""
+        """The context of a step whose loss the trainer has added up itself. Call `begin` first."""
         return context_of(self._step, optimizers, [] if loss is None else [loss])
 
     def _clipper_of_step(self) -> GradClipper:
@@ -186,7 +196,7 @@ class HostedClipper:
 
 
 def save_atomically(value: object, path: Path) -> None:
-    """A kill leaves the old file or the new one, and never a part that spoils the checkpoint."""
+    """Save so that a kill leaves the old file or the new one, and never a part of one."""
     # Several nodes may write to one folder.
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -200,30 +210,17 @@ def save_atomically(value: object, path: Path) -> None:
 
 
 def _is_sharded(model: nn.Module) -> bool:
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    has_units = not kinds.isdisjoint({"FSDPModule", "FullyShardedDataParallel"})
-    return has_units or any(hasattr(param, "to_local") for param in model.parameters())
+    has_units = any(kind_of(module) in (FullyShard, FSDP1) for module in model.modules())
+    return has_units or any(isinstance(param, DTensor) for param in model.parameters())
 
 
 def _listed(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {k: list(v) if isinstance(v, Iterator) else v for k, v in mapping.items()}
 
 
-def held_by(optimizers: Iterable[Any]) -> dict[int, nn.Parameter]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return {id(param): param for group in groups for param in group["params"]}
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    own = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
+def held_by(optimizers: Iterable[Any]) -> dict[int, Tensor]:
+    """The optimizers' parameters, by their ids."""
+    return {id(param): param for param in parameters_in(optimizers)}
 
 
 @contextlib.contextmanager
@@ -263,7 +260,7 @@ class StepLoss:
         self._is_closed = False
 
     def close(self) -> list[Tensor]:
-        """Those so far. The next one that is added belongs to a new step."""
+        """End the step, and return its losses. The next one that is added begins a new step."""
         self._is_closed = True
         return list(self._parts)
 
@@ -274,13 +271,15 @@ def context_of(
     losses: list[Tensor],
     loss_factor: Callable[[], float] | None = None,
 ) -> FromTrainer:
-    """`loss_factor` tells by what the sum of `losses` is too large."""
+    """The loss and the learning rate, as a context that is read only if there is an incident.
+
+    `loss_factor` tells by what the sum of `losses` is too large.
+    """
 
     def read() -> dict[str, Any]:
         facts = {}
         if losses:
-            parts = (loss.to_local() if hasattr(loss, "to_local") else loss for loss in losses)
-            total = sum(part.sum().item() for part in parts)
+            total = sum(local_of(loss).sum().item() for loss in losses)
             facts["loss"] = total / loss_factor() if loss_factor else total
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         if groups and "lr" in groups[0]:
@@ -293,7 +292,10 @@ def context_of(
 def require_release(
     package: str, oldest: tuple[int, int], too_new: tuple[int, int], version_at: str | None = None
 ) -> None:
-    """`version_at` is "module:name", for a package that does not have a `__version__`."""
+    """Raise unless a supported release of `package` is installed, as adapters use its internals.
+
+    `version_at` is "module:name", for a package that does not have a `__version__`.
+    """
     wanted = "{}>={}.{},<{}.{}".format(package, *oldest, *too_new)
     version_at = version_at or f"{package}:__version__"
     try:

@@ -1,4 +1,7 @@
-"""What the adapters for torchtitan and OLMo-core share: they never wait for the GPU unasked."""
+"""What the adapters for torchtitan and OLMo-core share. They add no host sync unless asked to.
+
+Pickled callbacks name `UnsyncedClipper` in this file.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def whole_job(stages: Any) -> Any:
 
 
 class UnsyncedClipper(HostedClipper):
-    """It reports a skip at once only if an option asks for that. Else each log tells of them."""
+    """It reports a skip at once only if an option asks for that. Else the next log tells of it."""
 
     def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
         # A configuration may be built on another machine, so the log's folder waits for `bind`.
@@ -51,7 +54,7 @@ class UnsyncedClipper(HostedClipper):
         return any(self.options.get(name) for name in REPORTING_OPTIONS)
 
     def bind_to_world(self, model_parts: Any, stages: Any) -> None:
-        """In these trainers every rank holds a part of the one model."""
+        """`bind`, for a trainer in which every rank holds a part of the one model."""
         is_leader = not dist.is_initialized() or dist.get_rank() == 0
         self.bind(model_parts, is_leader, pp_mesh=stages, process_group=whole_job(stages))
 
@@ -61,7 +64,7 @@ class UnsyncedClipper(HostedClipper):
             self._last_skip_step = (result.skipped * self._step).clamp(min=self._last_skip_step)
 
     def metrics(self, is_logged: bool = True) -> dict[str, float]:
-        """Every rank must call this."""
+        """The last step's numbers. Every rank must call this, as it may end the run."""
         self.clipper._guard.check_replayed_steps()
         metrics = super().metrics(is_logged)
         step = int(metrics["clip/last_skip_step"])

@@ -6,7 +6,7 @@ import contextlib
 import math
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 import fsdp_clip
 from fsdp_clip import GradClipper
 
-from .._core.internals import before_forward, needed_by
+from .._core.arguments import has_gradients
+from .._core.internals import HIDING_BACKENDS, before_forward, needed_by, replaced_attribute
 from .._core.search import instances_of
 from .._core.wrappers.ddp import running_wrapper
 from .._guard import gate
@@ -26,7 +27,6 @@ from ._adapter import (
     HostedClipper,
     StepLoss,
     held_by,
-    replaced,
     require_release,
     save_atomically,
     set_aside,
@@ -36,14 +36,15 @@ require_release("accelerate", (1, 10), (2, 0))
 
 __all__ = ["attach"]
 
-_HIDING_BACKENDS = ("DEEPSPEED", "MEGATRON_LM", "XLA")
-
 
 def attach(accelerator: Any, **options: Any) -> _Attachment:
     """Send `accelerator.clip_grad_norm_` through a `GradClipper`, which also skips bad steps.
 
-    Call it after `accelerator.prepare`, on every rank. `options` go to `GradClipper`, and a
-    `max_norm` among them takes the place of each call's.
+    Call it after `accelerator.prepare`, on every rank.
+
+    Args:
+        accelerator: The `Accelerator`.
+        options: Those of `GradClipper`. A `max_norm` among them takes the place of each call's.
 
     Returns:
         An object whose `clipper` is the `GradClipper`.
@@ -52,7 +53,7 @@ def attach(accelerator: Any, **options: Any) -> _Attachment:
         raise TypeError(f"Expected an accelerate.Accelerator, not {type(accelerator).__name__}.")
     if isinstance(getattr(accelerator.clip_grad_norm_, "__self__", None), _Attachment):
         raise ValueError("fsdp_clip is already attached to this accelerator. Call attach once.")
-    if (backend := accelerator.distributed_type.name) in _HIDING_BACKENDS:
+    if (backend := accelerator.distributed_type.name) in HIDING_BACKENDS:
         raise ValueError(
             f"{backend} keeps its gradients to itself, so fsdp_clip cannot clip them. Use its own "
             "clipping, or train with FSDP or DDP."
@@ -66,6 +67,8 @@ def attach(accelerator: Any, **options: Any) -> _Attachment:
 
 
 class _Attachment:
+    """Stands in for some methods of one accelerator."""
+
     def __init__(self, accelerator: Any, options: dict[str, Any]) -> None:
         self._accelerator = accelerator
         max_norm = options.pop("max_norm", None)
@@ -94,7 +97,7 @@ class _Attachment:
 
     @property
     def clipper(self) -> GradClipper:
-        """That of the optimizers which were clipped first. What is assigned to it reaches all."""
+        """The clipper of the optimizers that came first. What is assigned to it reaches all."""
         return self._host.clipper
 
     def _follow(self, norm_type: float) -> None:
@@ -154,8 +157,8 @@ class _Attachment:
                 self.clipper.max_norm = max_norm
             return self._guard(steps, others) if given else self._guard_nothing(steps, others)
 
-    def _guard_nothing(self, steps: list[_WrappedStep], others: list[nn.Parameter]) -> Tensor:
-        """Under FSDP1, a filter by `.grad` may leave one rank nothing, and the others some."""
+    def _guard_nothing(self, steps: list[_WrappedStep], others: Sequence[Tensor]) -> Tensor:
+        """`_guard` for an empty list, which a filter by `.grad` may leave one rank under FSDP1."""
         with _without_gradients():
             norm = self._guard(steps, others)
         if norm == 0:
@@ -166,14 +169,14 @@ class _Attachment:
             )
         return norm
 
-    def _guard(self, steps: list[_WrappedStep], others: list[nn.Parameter]) -> Tensor:
-        """One decision for the optimizers of `steps`. All parameters but `others` are clipped."""
+    def _guard(self, steps: list[_WrappedStep], others: Sequence[Tensor]) -> Tensor:
+        """Take one decision for the optimizers of `steps`, and clip all parameters but `others`."""
         held = held_by(step.optimizer for step in steps)
         unrelated = [param for param in others if id(param) not in held]
         # Either an earlier call has dropped these gradients, or the loop left that step out.
         skipped_norms = [step.skipped_norm for step in steps if step.skipped_norm is not None]
         if steps and len(skipped_norms) == len(steps) and self._are_all_zero(unrelated):
-            if any(step.has_gradients() for step in steps):
+            if has_gradients(held.values()):
                 return torch.zeros_like(skipped_norms[0])
             return skipped_norms[0]
 
@@ -195,17 +198,17 @@ class _Attachment:
             step.settle(norm if is_skipped else None)
         return norm
 
-    def _norm_without(self, others: list[nn.Parameter], norm_type: float = 2.0) -> Tensor:
+    def _norm_without(self, others: Sequence[Tensor], norm_type: float = 2.0) -> Tensor:
         with set_aside(others):
             return fsdp_clip.clip_grad_norm_(self._models, math.inf, norm_type, **self._groups)
 
-    def _are_all_zero(self, others: list[nn.Parameter]) -> bool:
-        """All ranks answer alike, also one whose shards have no gradients in a sound step."""
+    def _are_all_zero(self, others: Sequence[Tensor]) -> bool:
+        """Whether all gradients but those of `others` are zero or missing, on all ranks."""
         with _without_gradients():
             return bool(self._norm_without(others) == 0)
 
     def _steps_of(self, given: dict[int, Tensor]) -> list[_WrappedStep]:
-        """Those whose optimizers hold any of `given`. With only one, every call is for it."""
+        """The steps whose optimizers hold any of `given`. With only one, every call is for it."""
         steps = list(self._steps.values())
         holding = [s for s in steps if not given.keys().isdisjoint(held_by([s.optimizer]))]
         return holding if len(steps) > 1 else steps
@@ -236,7 +239,7 @@ class _Attachment:
         self._host.load(folder)
 
     def _let_go(self, *objects: Any) -> Any:
-        """Whatever is prepared next is a new run, with the same options."""
+        """Stands in for `free_memory`. What is prepared next is a new run with the same options."""
         for holder in self._holders.values():
             holder.stop_looking()
         self._start(self.clipper.max_norm, self._host.assigned_options())
@@ -269,9 +272,6 @@ class _WrappedStep:
         self.skipped_norm = skipped_norm
         self.optimizer._is_overflow = skipped_norm is not None
 
-    def has_gradients(self) -> bool:
-        return any(param.grad is not None for param in held_by([self.optimizer]).values())
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = self.optimizer
         step = self._original or type(optimizer).step.__get__(optimizer)
@@ -289,7 +289,10 @@ _FILE = f"more_{STATE_FILE}"
 
 
 class _ClipperPerSet(HostedClipper):
-    """`clipper` is that of the first set of optimizers. What is assigned to it reaches all."""
+    """A clipper for each set of optimizers, so that an actor and a critic share no rule or count.
+
+    `clipper` is that of the first set. What is assigned to it reaches all.
+    """
 
     def __init__(self, max_norm: MaxNorm, options: Mapping[str, Any]) -> None:
         super().__init__(max_norm, options)
@@ -349,7 +352,10 @@ class _ClipperPerSet(HostedClipper):
 
 
 class _AsCalled(nn.Module):
-    """Holds `model` and, from its next forward on, the DDP wrapper through which it is called."""
+    """Holds `model` and, from its next forward on, the DDP wrapper through which it is called.
+
+    Accelerate does not keep the wrappers that it makes, and only they know the replicas' group.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -366,7 +372,7 @@ class _AsCalled(nn.Module):
             self.stop_looking()
 
     def accepting_local_sgd(self) -> contextlib.AbstractContextManager[None]:
-        """Accelerate's `LocalSGD` trains under `no_sync`, whose gradients are otherwise refused."""
+        """A context that accepts the unsynced gradients of Accelerate's `LocalSGD`."""
         from accelerate.local_sgd import LocalSGD
 
         wrapper = self._original_module
@@ -377,7 +383,7 @@ class _AsCalled(nn.Module):
             self._local_sgd.update(each for each in found if vars(each).get("model") is wrapper)
         if not self._local_sgd:
             return contextlib.nullcontext()
-        return replaced(wrapper, "require_forward_param_sync", True)
+        return replaced_attribute(wrapper, "require_forward_param_sync", True)
 
     def stop_looking(self) -> None:
         if self._hook:

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from fsdp_clip import GradClipper
 
+from .._core.internals import replaced_attribute
 from .._guard import gate
 from .._guard.options import MaxNorm
-from ._adapter import HostedClipper, held_by, replaced, require_release, set_aside
+from ._adapter import HostedClipper, held_by, require_release, set_aside
 
 __all__ = ["GradClipCallback"]
 
@@ -43,9 +44,12 @@ def _callback_classes() -> tuple[type, ...]:
 class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
     """Clips by norm, skips bad steps, logs and checkpoints, through a `GradClipper`.
 
-    Use it in place of `gradient_clip_val`. Like that, it measures the gradients that the
-    optimizer holds, after the module's `on_before_optimizer_step`, and a `max_norm` of 0 does not
-    clip. `options` go to `GradClipper`.
+    Use it in place of `gradient_clip_val`. Like that, it measures the gradients that the optimizer
+    holds, after the module's `on_before_optimizer_step`.
+
+    Args:
+        max_norm: As for `GradClipper`, but 0 only measures.
+        options: The other options of `GradClipper`.
     """
 
     def __init__(self, max_norm: MaxNorm, **options: Any) -> None:
@@ -54,7 +58,7 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
 
     @property
     def clipper(self) -> GradClipper:
-        """It is built anew, from the wrapped model, when training starts."""
+        """The `GradClipper`. It is built anew, from the wrapped model, when training starts."""
         return self._host.clipper
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -102,7 +106,7 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         self._has_gradients = True
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        """Next come the module's hook of this name and Lightning's own clip, which ours follows."""
+        """Arrange to guard the step after the module's own hook and Lightning's clip."""
         if not self._has_gradients:  # training_step returned None
             return
         plugin = trainer.precision_plugin
@@ -135,7 +139,7 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
                 metrics.pop(logged.meta.name, None)
         # Lightning would upload each Python number to the GPU, with a sync. Tensors stay put.
         values = torch.tensor(list(metrics.values()), device="cpu").unbind()
-        with replaced(pl_module, "_current_fx_name", _HOOK):
+        with replaced_attribute(pl_module, "_current_fx_name", _HOOK):
             pl_module.log_dict(dict(zip(metrics, values, strict=True)))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

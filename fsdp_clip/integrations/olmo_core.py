@@ -14,13 +14,14 @@ from torch import Tensor
 
 from fsdp_clip import ClipResult, GradClipper
 
+from .._core.arguments import parameters_in
+from .._core.internals import local_of, replaced_attribute
 from .._guard.options import ASSIGNABLE, CommonOptions
-from ._adapter import replaced, require_release
+from ._adapter import require_release
 from ._pretraining import UnsyncedClipper, options_in
 
 require_release("ai2-olmo-core", (3, 0), (4, 0), version_at="olmo_core.version:VERSION")
 
-from olmo_core.distributed.utils import get_local_tensor  # noqa: E402
 from olmo_core.optim import SkipStepOptimizer  # noqa: E402
 from olmo_core.train import ReduceType, common, train_module  # noqa: E402
 from olmo_core.train.callbacks import Callback  # noqa: E402
@@ -56,7 +57,7 @@ class GradClipCallback(CommonOptions, Callback):
 
     @property
     def clipper(self) -> GradClipper:
-        """It is built anew, from the fields and the model, when the trainer is built."""
+        """The `GradClipper`. It is built anew, from the fields and the model, with the trainer."""
         return self._host.clipper
 
     def post_attach(self) -> None:
@@ -87,16 +88,16 @@ class GradClipCallback(CommonOptions, Callback):
         self._due_step = self._done_step = 0
 
     def pre_optim_step(self) -> None:
-        """Next the module would clip, set the learning rates, and step each optimizer.
+        """Switch the train module's clip off, and make its last optimizer take the guarded step.
 
-        So its clip is switched off, and its last step runs the guarded one for all optimizers.
+        The module sets the learning rates in between, so the step cannot be taken here.
         """
         module, (*others, last) = self.trainer.train_module, self._optimizers
         self._due_step = self.step
-        self._stand_ins.enter_context(replaced(module, "max_grad_norm", None))
+        self._stand_ins.enter_context(replaced_attribute(module, "max_grad_norm", None))
         for optimizer in others:
-            self._stand_ins.enter_context(replaced(optimizer, "step", lambda: None))
-        self._stand_ins.enter_context(replaced(last, "step", self._guarded_step))
+            self._stand_ins.enter_context(replaced_attribute(optimizer, "step", lambda: None))
+        self._stand_ins.enter_context(replaced_attribute(last, "step", self._guarded_step))
 
     def on_error(self, exc: BaseException) -> None:
         self._stand_ins.close()
@@ -123,11 +124,12 @@ class GradClipCallback(CommonOptions, Callback):
         self._done_step = self.step
 
     def _step_skipping_optimizers(self, result: ClipResult) -> None:
-        """They skip without a host sync, by multiplying their update by 0, which a NaN survives.
+        """Step OLMo-core's `SkipStepOptimizer`s, which skip by multiplying their update by 0.
 
-        They also judge each step by the losses and norms before it, and one NaN among those would
-        skip all steps until it is forgotten. So a skipped step repeats the last accepted one there.
-        Until there is one, it leaves nothing, which takes a host sync.
+        A NaN survives that, so skipped gradients are zeroed. They also judge each step by the
+        losses and norms before it, and one NaN among those would skip all steps until it is
+        forgotten. So a skipped step repeats the last accepted one there. Until there is one, it
+        leaves nothing, which takes a host sync.
         """
         skipped = result.skipped
         if not self._has_accepted:
@@ -140,12 +142,11 @@ class GradClipCallback(CommonOptions, Callback):
                 optimizer.latest_grad_norm = norm
             if (loss := optimizer.latest_loss) is not None:
                 loss.copy_(self._unless_skipped("loss", loss, skipped))
-            for group in optimizer.param_groups:
-                for param in group["params"]:
-                    if param.grad is not None:
-                        get_local_tensor(param.grad).masked_fill_(skipped, 0)
+            for param in parameters_in([optimizer]):
+                if param.grad is not None:
+                    local_of(param.grad).masked_fill_(skipped, 0)
             factor = functools.partial(_factor, optimizer.get_step_factor, skipped)
-            with replaced(optimizer, "get_step_factor", factor):
+            with replaced_attribute(optimizer, "get_step_factor", factor):
                 optimizer.step()
             if not self._has_accepted:
                 optimizer._losses.clear()
@@ -157,7 +158,7 @@ class GradClipCallback(CommonOptions, Callback):
         return self._last_accepted[name]
 
     def post_train_batch(self) -> None:
-        """Our metrics cost a host sync, so they wait for a step after which the trainer has one."""
+        """Record our metrics. They cost a host sync, so only where the trainer has one anyway."""
         trainer = self.trainer
         if self._done_step != self._due_step:
             raise RuntimeError(
@@ -172,9 +173,9 @@ class GradClipCallback(CommonOptions, Callback):
                 trainer.record_metric(name, value)
 
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """The trainer has checked the loss by now, so a skipped step gets its own back.
+        """Give a skipped step its true loss back, now that the trainer has checked the loss.
 
-        But a NaN would blind a callback that keeps a window of them, so only loggers get that.
+        A NaN would blind a callback that keeps a window of losses, so only the loggers get that.
         """
         loss, self._hidden = metrics.pop(_TRUE_LOSS, None), {}
         if not metrics.get(_SKIPPED):

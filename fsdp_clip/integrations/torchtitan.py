@@ -63,7 +63,7 @@ class GuardedOptim(optim.Optim):
                 )
 
         def to_dict(self) -> dict[str, Any]:
-            """torchtitan would drop the name of a rule, and complain of a path."""
+            """As torchtitan's, which would drop the name of a rule, and complain of a path."""
             shown = copy.copy(self)
             for name in ("max_norm", "skip_above", "incident_log"):
                 if isinstance(value := getattr(self, name), (Rule, os.PathLike)):
@@ -91,7 +91,7 @@ class GuardedOptim(optim.Optim):
         return norm
 
     def _update(self, loss: Tensor) -> Tensor:
-        """This is what torchtitan captures in a graph."""
+        """The guarded step. This is what torchtitan captures in a graph."""
         # QK clipping scales weights by these after every step, also after one that is skipped.
         for attention in self._qk_clipped:
             for logits in attention.max_attention_logits_H:
@@ -124,7 +124,7 @@ class _SchedulerExtras:
         self._own_load, schedulers.load_state_dict = schedulers.load_state_dict, self._load
 
     def _get_metrics(self) -> dict[str, float]:
-        """The trainer asks only before a step that it logs, and reads the answer after it."""
+        """The schedulers' metrics. The trainer asks for them before a step, and logs them after."""
         metrics = self._metrics = self._own_metrics()
         return metrics
 
@@ -150,10 +150,10 @@ class _SchedulerExtras:
 
 
 class GradientClipper(optim.GradientClipper):
-    """Use as `Optim.Config(gradient_clipper=GradientClipper.Config())`.
+    """Only clips, in one all-reduce for any parallelism.
 
-    It only clips, in one all-reduce for any parallelism. A non-finite norm is returned with the
-    gradients as they were, and torchtitan decides what follows.
+    Use as `Optim.Config(gradient_clipper=GradientClipper.Config())`. A non-finite norm is returned
+    with the gradients as they were, and torchtitan decides what follows.
     """
 
     @dataclass(kw_only=True, slots=True)

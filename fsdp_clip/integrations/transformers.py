@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fsdp_clip import GradClipper
 
+from .._core.internals import HIDING_BACKENDS, local_of
 from .._guard.options import MaxNorm
 from ._adapter import HostedClipper, held_by, require_release
 
@@ -31,7 +32,6 @@ _METHODS = (
     "train",
     "training_step",
 )
-_HIDING_BACKENDS = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 _NOT_CLIPPED = (
     "This Trainer steps without having called _get_grad_norm, so fsdp_clip has not clipped. Use "
     "Trainer's own loop and optimizer step, or GradClipper in yours."
@@ -39,10 +39,15 @@ _NOT_CLIPPED = (
 
 
 def attach(trainer: Trainer, *, max_norm: MaxNorm | None = None, **options: Any) -> _Takeover:
-    """Make `trainer` clip, skip bad steps, log and checkpoint through a `GradClipper`.
+    """Make a `Trainer` clip, skip bad steps, log and checkpoint through a `GradClipper`.
 
-    Call it before `trainer.train()`, on every rank. `max_norm` follows
-    `args.max_grad_norm` by default, and 0 only measures. `options` go to `GradClipper`.
+    Call it before `trainer.train()`, on every rank.
+
+    Args:
+        trainer: The trainer.
+        max_norm: As for `GradClipper`. It follows `args.max_grad_norm` by default, and 0 only
+            measures.
+        options: The other options of `GradClipper`.
 
     Returns:
         An object whose `clipper` is the `GradClipper`, which is built anew when training starts.
@@ -65,15 +70,17 @@ def _check(trainer: Trainer) -> None:
         raise ValueError("fsdp_clip is already attached to this trainer. Call attach once.")
     backend = "DEEPSPEED" if trainer.args.deepspeed else trainer.accelerator.distributed_type.name
     optimizer = str(getattr(trainer.args.optim, "value", trainer.args.optim))
-    if backend in _HIDING_BACKENDS or optimizer.endswith(("lomo", "layerwise")):
+    if backend in HIDING_BACKENDS or optimizer.endswith(("lomo", "layerwise")):
         raise ValueError(
-            f"{backend if backend in _HIDING_BACKENDS else optimizer} keeps its gradients to "
+            f"{backend if backend in HIDING_BACKENDS else optimizer} keeps its gradients to "
             "itself, so fsdp_clip cannot clip them. Use its own clipping, or train with FSDP or "
             "DDP and an ordinary optimizer."
         )
 
 
 class _Takeover(TrainerCallback):
+    """Stands in for the trainer's `_METHODS`, and listens as one of its callbacks."""
+
     def __init__(self, trainer: Trainer, max_norm: MaxNorm, options: dict[str, Any]) -> None:
         self._trainer = trainer
         self._original = {name: getattr(trainer, name) for name in _METHODS}
@@ -91,7 +98,7 @@ class _Takeover(TrainerCallback):
         return limit if limit and limit > 0 else math.inf
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """A subclass may have a loop of its own, which runs none of our other methods."""
+        """Train, and raise if a subclass's own loop has stepped without our clip."""
         self._has_begun = self._has_clipped = self._has_backward = False
         with register_optimizer_step_pre_hook(self._before_any_step):
             output = self._original["train"](*args, **kwargs)
@@ -105,8 +112,7 @@ class _Takeover(TrainerCallback):
         trainer: Any = self._trainer
         ours = set(map(id, trainer.model.parameters()))
         held = (param for key, param in held_by([optimizer]).items() if key in ours)
-        grads = (param.grad for param in held if param.grad is not None)
-        shards = (grad.to_local() if hasattr(grad, "to_local") else grad for grad in grads)
+        shards = (local_of(param.grad) for param in held if param.grad is not None)
         # To save or load an optimizer that has no state yet, torch steps it on zeros.
         if any(shard.to_dense().any() for shard in shards):
             raise RuntimeError(_NOT_CLIPPED)

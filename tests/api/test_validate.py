@@ -275,4 +275,4 @@ def _unlike_lists(device):
 
 
 def test_lists_of_unlike_lengths_are_reported_and_hang_nobody(ranks):
-    assert "unlike lists" in _problems(ranks(2, _unlike_lists))
+    assert "different lists" in _problems(ranks(2, _unlike_lists))

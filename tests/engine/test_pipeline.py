@@ -81,5 +81,5 @@ def _meshes_of_other_stages(device):
 def test_a_dtensor_of_another_stage_counts_there(ranks):
     assert_expected_inline(
         ranks(4, _meshes_of_other_stages)[0],
-        """A DTensor's mesh does not include this rank, so the ranks would reduce unlike layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise give each rank the slice of the mesh that includes it.""",
+        """A DTensor's mesh does not include this rank, so the ranks would reduce different layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise give each rank the slice of the mesh that includes it.""",
     )

@@ -506,7 +506,7 @@ def _spoilt_statistics(device, log):
 
 def test_buffers_that_the_bad_batch_has_spoilt_are_named_unless_they_are_mended(ranks, tmp_path):
     names = ["0.average"]
-    line = f"1 buffers are not finite, and a skip does not mend them: {', '.join(names)}"
+    line = f"1 buffers are not finite, and a skip does not repair them: {', '.join(names)}"
     assert ranks(2, _spoilt_statistics, tmp_path / "log") == [(names, line)] * 2
     assert read(tmp_path / "log")[0]["nonfinite_buffers"] == names
 

@@ -90,7 +90,7 @@ def test_masks_are_no_fault_and_a_planted_nan_is_found(ranks, setting):
 
 
 def _through_wrappers(model, optimizer, backward, scaler):
-    """A spike that vanishes, an overflow, a spike that repeats and a sound step, on one rank."""
+    """A spike that vanishes, an overflow, a spike that repeats and a normal step, on one rank."""
     twin = copy.deepcopy(model.module).cpu()
     theirs = torch.optim.AdamW(twin.parameters(), 0.1)
     clipper, faults = GradClipper(model, 0.5, skip_above=20.0), [1e3, 1, math.inf, 1e3, 1e3, 1]

@@ -25,4 +25,4 @@ def audited():
 
 def be_impatient():
     """For a forked rank, whose peers are meant to stay away."""
-    fsdp_clip._audit.rendezvous.PATIENCE = 2.0
+    fsdp_clip._audit.via_store.PATIENCE = 2.0

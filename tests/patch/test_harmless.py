@@ -51,7 +51,7 @@ def _random_calls(job, seed):
 
 
 def _any_lists(device, name):
-    fsdp_clip._audit.rendezvous.PATIENCE = 0.2
+    fsdp_clip._audit.via_store.PATIENCE = 0.2
     job = build(name, device).backward().backward()  # after which DDP adds up in a fixed order
     for seed in range(6):
         expected = _random_calls(job, seed)
@@ -85,7 +85,7 @@ def test_a_rank_that_has_run_out_of_data_under_join():
 
 
 def _late(_):
-    fsdp_clip._audit.rendezvous.PATIENCE = 6.0
+    fsdp_clip._audit.via_store.PATIENCE = 6.0
     with audited() as output:
         for step in range(3):
             dist.barrier()

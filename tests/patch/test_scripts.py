@@ -67,7 +67,7 @@ def test_a_sound_run_raises_no_alarm_and_keeps_its_weights(setup):
 
 @pytest.mark.parametrize("setup", ["rank-0", "rank-0-of-fsdp1"])
 def test_a_clip_on_rank_0_alone_does_not_hang(setup, monkeypatch):
-    monkeypatch.setattr("fsdp_clip._audit.rendezvous.PATIENCE", 2.0)
+    monkeypatch.setattr("fsdp_clip._audit.via_store.PATIENCE", 2.0)
     audited = Run(AUDITED, setup, deadline=90)
     assert set(audited.verdicts) == {"unsure"} and audited.ranks == Run(PLAIN, setup).ranks
 

@@ -269,7 +269,7 @@ def test_a_fault_in_a_blocks_own_code_under_tensor_parallelism(ranks):
 
 
 class Mixture(nn.Module):
-    """The ranks run unlike numbers of experts, and then add up their results."""
+    """The ranks run different numbers of experts, and then add up their results."""
 
     def __init__(self):
         super().__init__()

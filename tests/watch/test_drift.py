@@ -290,7 +290,7 @@ def _only_some_pass_a_weight_with_copies(device):
 
 def test_unlike_lists_hang_nobody_in_the_comparison_of_weights(ranks):
     for (problem,) in ranks(4, _only_some_pass_a_weight_with_copies, deadline=30):
-        assert "unlike lists" in problem
+        assert "different lists" in problem
 
 
 def _reads(device, name):

@@ -1,6 +1,6 @@
-"""Agreeing through the store, where a rank that never comes costs a wait and not a hang.
+"""Agree through the key-value store, where a rank that never comes costs a wait and not a hang.
 
-A collective would hang or abort a job whose ranks make unlike calls. It would also set up a
+A collective would hang or abort a job whose ranks make different calls. It would also set up a
 communicator that the job may have no memory for.
 """
 
@@ -35,7 +35,7 @@ def has_peers() -> bool:
 
 
 def own_part_of(store: Any, folder: str = "") -> Any:
-    """torchrun keeps its store when it restarts the ranks."""
+    """Our keys in `store`, apart for each attempt: torchrun keeps it when it restarts the ranks."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return dist.PrefixStore(f"fsdp_clip/{attempt}/{folder}", store)
 
@@ -46,7 +46,7 @@ def job_store(folder: str = "") -> Any:
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    """The store's own `wait` would log a stack trace when the time is up."""
+    """Poll, and return False on a timeout. The store's own `wait` would log a stack trace."""
     deadline, pause = time.monotonic() + seconds, 0.001
     while not condition():
         if time.monotonic() > deadline:
@@ -62,7 +62,7 @@ def is_first(topic: str) -> bool:
 
 
 def set_excused(is_excused: bool) -> None:
-    """Tell the whole world's meetings whether to do without this rank."""
+    """Say whether the gathers of the whole world should go ahead without this rank."""
     if not has_peers() or is_excused == (dist.group.WORLD in _excused_in):
         return
     job_store().add("excused", 1 if is_excused else -1)
@@ -74,17 +74,19 @@ def set_excused(is_excused: bool) -> None:
 
 @dataclass(frozen=True)
 class _RoundResult(Generic[_Answer]):
+    """What the deciding rank publishes at the end of a round."""
+
     answer: _Answer
-    seated: int  # the ranks that have a record
+    filled: int  # the ranks that have a record
     absent: int  # those that have none, and no excuse
     came: int  # to this round
     all_came: bool
 
 
-class Rendezvous(Generic[_Record, _Answer]):
+class StoreGather(Generic[_Record, _Answer]):
     """Each rank hands in a record. One of them reads all, and the others read only its answer.
 
-    Each rank's nth meeting on a topic is the same one. It may have several rounds, in which the
+    Each rank's nth gather on a topic is the same one. It may have several rounds, in which the
     earlier record of a rank stands if it does not come again.
 
     Args:
@@ -97,7 +99,7 @@ class Rendezvous(Generic[_Record, _Answer]):
     ) -> None:
         self._topic, self._decide, self._size = topic, decide, size or world_size()
         self._takes_excuses, self._is_alone = size is None, not has_peers()
-        self._folder, self._seat, self.round = "", 0, 0
+        self._folder, self._slot, self.round = "", 0, 0
         self._last: _RoundResult[_Answer] | None = None
 
     @property
@@ -105,39 +107,42 @@ class Rendezvous(Generic[_Record, _Answer]):
         """Whether the last round had other ranks, and all that it waited for."""
         return not self._is_alone and self._last is not None and self._last.all_came
 
-    def hold(self, record: _Record) -> _Answer:
+    def gather(self, record: _Record) -> _Answer:
+        """Hand in `record` for the next round, and return the answer."""
         self.round += 1
         if not self._is_alone:
-            self._last = self._attend(self._enter(record))
+            self._last = self._take_part(self._enter(record))
             if not self._last.all_came:
                 _missed_before.add((self._topic, self.round))
-            if self._seat <= self._last.seated:
+            if self._slot <= self._last.filled:
                 return self._last.answer
             self._is_alone = True  # it came too late
         return self._decide([record], self._size - 1)
 
     def last_answer(self, own: _Answer) -> _Answer:
-        """Other ranks may have held more rounds since this one got `own`."""
+        """The answer of the latest round. Other ranks may have held more since `own`."""
         if self._is_alone or not has_peers():
             return own
         store = job_store(self._folder)
         return pickle.loads(store.get("last")).answer if store.check(["last"]) else own
 
     def _enter(self, record: _Record) -> Any:
-        """Returns the store of this round."""
+        """Store the record, and return this round's part of the store."""
         if self.round == 1:
             set_excused(False)
             turn = job_store(self._topic).add(f"turn/{this_rank()}", 1)
             self._folder = f"{self._topic}/{turn}"
-            self._seat = job_store(self._folder).add("seats", 1)
-        job_store(self._folder).set(f"record/{self._seat}", pickle.dumps(record))
+            self._slot = job_store(self._folder).add("slots", 1)
+        job_store(self._folder).set(f"record/{self._slot}", pickle.dumps(record))
         return job_store(f"{self._folder}/{self.round}")
 
-    def _attend(self, store: Any) -> _RoundResult[_Answer]:
-        def is_over() -> bool:
-            return bool(store.check(["minutes"]))
+    def _take_part(self, store: Any) -> _RoundResult[_Answer]:
+        """Wait for the others. The first rank to stop waiting decides for all."""
 
-        def is_quorate() -> bool:
+        def is_over() -> bool:
+            return bool(store.check(["result"]))
+
+        def have_all_come() -> bool:
             return store.add("came", 0) + self._excused() >= wanted
 
         wanted = self._last.came if self._last else self._size
@@ -145,31 +150,31 @@ class Rendezvous(Generic[_Record, _Answer]):
             # A rank that is excused gets this long too, as it may have found gradients since.
             wait_until(is_over, PATIENCE / 10)
             if (self._topic, self.round) not in _missed_before:
-                wait_until(lambda: is_over() or is_quorate(), PATIENCE * 0.9)
-        if store.add("chair", 1) == 1:
-            self._chair(store, wanted)
+                wait_until(lambda: is_over() or have_all_come(), PATIENCE * 0.9)
+        if store.add("decider", 1) == 1:
+            self._decide_for_all(store, wanted)
         if not wait_until(is_over, _TIME_TO_DECIDE):
             raise TimeoutError("the rank that compares the records has not answered")
-        minutes = pickle.loads(store.get("minutes"))
+        result = pickle.loads(store.get("result"))
         store.add("read", 1)
         if this_rank() == 0:  # it may host the store, and be about to exit
             wait_until(lambda: store.add("read", 0) >= store.add("came", 0), PATIENCE)
-        return minutes
+        return result
 
     def _excused(self) -> int:
         return job_store().add("excused", 0) if self._takes_excuses and self.round == 1 else 0
 
-    def _chair(self, store: Any, wanted: int) -> None:
+    def _decide_for_all(self, store: Any, wanted: int) -> None:
         folder = job_store(self._folder)
         if self._last:
-            seated, absent, came = self._last.seated, self._last.absent, store.add("came", 0)
+            filled, absent, came = self._last.filled, self._last.absent, store.add("came", 0)
             all_came = came >= wanted
         else:
-            seated = came = folder.add("seats", 0)
-            absent = max(wanted - seated - self._excused(), 0)
+            filled = came = folder.add("slots", 0)
+            absent = max(wanted - filled - self._excused(), 0)
             all_came = not absent
-        records = folder.multi_get([f"record/{seat + 1}" for seat in range(seated)])
+        records = folder.multi_get([f"record/{slot + 1}" for slot in range(filled)])
         answer = self._decide(list(map(pickle.loads, records)), absent)
-        minutes = pickle.dumps(_RoundResult(answer, seated, absent, came, all_came))
-        folder.set("last", minutes)
-        store.set("minutes", minutes)
+        result = pickle.dumps(_RoundResult(answer, filled, absent, came, all_came))
+        folder.set("last", result)
+        store.set("result", result)

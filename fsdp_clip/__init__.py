@@ -6,8 +6,8 @@ import typing as _typing
 from . import _pickles
 from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from ._guard.clipper import GradClipper
-from ._guard.result import ClipResult
 from ._guard.rules import AdaGC, AutoClip, Rule, Sigmas, ZClip
+from ._guard.step import ClipResult
 from ._marks import mark_sharded, mark_tied
 from ._reports import Explanation, Incident, ValidationReport
 

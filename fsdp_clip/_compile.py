@@ -149,7 +149,7 @@ def trace(
     counts = len(roots), len(described), len(items) - len(roots), len(multiplied)
     # The compiler guards a group only by its type, unless the trace has read its identity.
     identities = tuple(id(group) for group in groups or () if isinstance(group, ProcessGroup))
-    guards = marks.version(), identities, *_groups_in_trace()
+    guards = marks.version, identities, *_groups_in_trace()
     if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on this function
         return None
     handle = _prepare(

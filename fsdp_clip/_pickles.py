@@ -17,9 +17,9 @@ import torch
 
 from ._core.labels import layer_of
 from ._guard.clipper import GradClipper
-from ._guard.result import ByLabel, ClipResult
 from ._guard.rules import ZCLIP_STATISTICS, AdaGC, AutoClip, Rule, Sigmas, ZClip
 from ._guard.state import COUNTS
+from ._guard.step import ByLabel, ClipResult
 from ._reports import Explanation, Incident, ValidationReport
 
 _RULES = Rule, AdaGC, AutoClip, Sigmas, ZClip
@@ -81,7 +81,7 @@ _FIRST_RELEASE_MODULES: dict[str, dict[str, Any]] = {
 
 # A pickled class or function, unlike an instance, names the module that defined it at the time.
 _FORMER_HOMES_OF_PUBLIC_NAMES = [
-    *("_api", "_api.functions", "_api.marks", "_patch", "_patch.patch"),
+    *("_api", "_api.functions", "_api.marks", "_patch", "_patch.patch", "_guard.result"),
     *("_diagnose", "_diagnose.explain", "_diagnose.incidents", "_diagnose.validate"),
     *("_rules", "_rules.adagc", "_rules.autoclip", "_rules.rule", "_rules.sigmas", "_rules.zclip"),
 ]

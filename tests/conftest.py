@@ -11,13 +11,13 @@ torch.set_num_threads(1)  # a thread pool would not survive the harness's fork
 # What --quick leaves out, beside the tests that are marked as slow.
 SLOW_FILES = (
     "tests/integrations",
-    "tests/api/test_compiled.py",
-    "tests/kernels/test_triton.py",
-    "tests/patch/test_command.py",
-    "tests/patch/test_launchers.py",
-    "tests/patch/test_matrix.py",
-    "tests/patch/test_olmo_core.py",
-    "tests/patch/test_scripts.py",
+    "tests/functions/test_compiled.py",
+    "tests/core/test_triton.py",
+    "tests/audit/test_command.py",
+    "tests/audit/test_launchers.py",
+    "tests/audit/test_matrix.py",
+    "tests/audit/test_olmo_core.py",
+    "tests/audit/test_scripts.py",
     "tests/test_examples.py",
     "tests/test_package.py",
 )
@@ -29,8 +29,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--quick"):
-        items[:] = [item for item in items if not {"slow", "gpu"} & set(item.keywords)]
+    left_out = {"slow", "gpu"} if config.getoption("--quick") else set() if GPUS else {"gpu"}
+    items[:] = [item for item in items if left_out.isdisjoint(item.keywords)]
 
 
 def pytest_addoption(parser):
@@ -70,6 +70,4 @@ def gpu_ranks(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """For tests in this process, without a process group."""
-    if request.param == "cuda" and not GPUS:
-        pytest.skip("needs a GPU, and there is none")
     return torch.device(request.param)

@@ -20,7 +20,7 @@ from torch import nn
 import fsdp_clip
 from fsdp_clip import AdaGC, GradClipper, Sigmas, ZClip
 
-from .rules.test_zclip import transcription
+from .guard.test_zclip import transcription
 from .support.harness import run_command, run_ranks
 from .support.models import Net, batch
 from .support.oracle import error_of, near
@@ -243,6 +243,7 @@ HOMES = {
     "_clip": "clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm",
     "_marks": "mark_sharded mark_tied",
     "_audit.patch": "patch",
+    "_guard.step": "ClipResult",
     "_guard.rules": "Rule AdaGC AutoClip Sigmas ZClip",
     "_reports": "Explanation Incident ValidationReport",
     "_diagnostics.validate": "validate",

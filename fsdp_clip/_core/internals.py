@@ -1,6 +1,6 @@
 """Torch's private names for tensors, modules, groups and modes, each behind a plain function.
 
-Those of FSDP and DDP are in `wrappers/`. tests/torch_names lists the few other files that have any.
+Those of FSDP and DDP are in `wrappers/`. The tests list the few other files that have any.
 
 Note [A lost name]
   If a later torch drops a private name, that costs the feature that needs it, and never a clip

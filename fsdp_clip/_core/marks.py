@@ -25,30 +25,25 @@ EXCLUDED = "excluded"  # it cancels a "sharded" for the same ranks that comes fr
 # In stored parameters of FSDP1: their other marks tell all that their unit knew.
 COMPLETE = "complete"
 
-_latest: dict[str, Axis] = {}  # for marks that were unpickled in the process that made them
+made_here: dict[str, Axis] = {}  # by mark, for those that are unpickled in the same process
 
 
 class _Version:
-    """A new one stands for each state of the marks. It is an object, which a compiler guards."""
+    """One state of the marks. It is an object and not a number, so that torch.compile guards it."""
 
 
-_version = _Version()
-
-
-def version() -> object:
-    """A value that changes whenever a mark is written."""
-    return _version
+version = _Version()  # it is replaced whenever a mark is written
 
 
 def write(updates: Iterable[tuple[object, str | None, Marks]]) -> None:
     """Give marks to modules and parameters, or to a name in a module, and outdate every plan."""
-    global _version
+    global version
     for owner, name, marks in updates:
         if name is None:
             vars(owner)[ATTRIBUTE] = marks
         else:
             vars(owner)[BY_NAME] = {**marks_by_name(owner), name: marks}
-    _version = _Version()
+    version = _Version()
 
 
 class _LiveMark(str):
@@ -73,13 +68,8 @@ class _LiveMark(str):
 
 def make(kind: str, axis: Axis) -> str:
     mark = _LiveMark(f"{kind}:{','.join(map(str, sorted(axis.ranks)))}")
-    mark.axis = _latest[str(mark)] = axis
+    mark.axis = made_here[str(mark)] = axis
     return mark
-
-
-def were_made() -> bool:
-    """Whether this process has made any mark."""
-    return bool(_latest)
 
 
 def marks_of(owner: object) -> Marks:
@@ -113,7 +103,7 @@ def in_force(marks: Marks) -> Marks:
 
 def resolve(mark: str) -> Axis:
     """The axis of a mark, without a group if none is left."""
-    for axis in filter(None, (getattr(mark, "axis", None), _latest.get(str(mark)))):
+    for axis in filter(None, (getattr(mark, "axis", None), made_here.get(str(mark)))):
         if (group := axis.ref() if axis.ref else None) is not None and is_live(group):
             return axis
     ranks = frozenset(map(int, mark.partition(":")[2].split(",")))

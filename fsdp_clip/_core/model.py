@@ -248,7 +248,7 @@ class Model:
         if not self._are_all_dtensors:
             return marks.ATTRIBUTE in self._attributes
         # fully_shard makes its own parameters, so they cannot have brought a mark from a pickle.
-        if self.wrappers and not marks.were_made():
+        if self.wrappers and not marks.made_here:
             return False
         return any(map(hasattr, self.parameters, repeat(marks.ATTRIBUTE)))
 

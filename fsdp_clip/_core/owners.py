@@ -195,7 +195,7 @@ _index = _Index(None)
 
 def _current_index() -> _Index:
     global _index
-    if _index.version != (version := (marks.version(), fully_shard.newest_unit())):
+    if _index.version != (version := (marks.version, fully_shard.newest_unit())):
         _index = _Index(version)
     return _index
 

@@ -139,7 +139,7 @@ def plan_for(
     """A kept plan that still fits, or else a new one. `moved` is as for `describe`."""
     key = (
         (scope, columns, by_parameter),
-        (groups_version(), marks.version()),
+        (groups_version(), marks.version),
         model.signature(labelled=labels is not None or bool(multiplied)),
         (list(moved), placements_of(list(moved.values()))) if moved else None,
         labels.key() if labels else None,

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 RANK_ENTRY = 3  # numbers that each rank adds under `watch_ranks`
 
 
 class Columns(NamedTuple):
-    """Each field is the range of its columns, which is empty if they are not needed."""
+    """The range of the columns for each purpose, which is empty if they are not needed."""
 
     total: range
     tracked: range  # one for each label of `track`
@@ -23,6 +23,7 @@ class Columns(NamedTuple):
     skip: range  # above 0 if a rank asks to skip the step
     float64: range  # above 0 if a stage has float64 parameters
     ranks: range  # an entry for each rank of the world, which is no power and only it fills in
+    length: int  # of the columns before the ranks' entries
 
     @classmethod
     @functools.lru_cache(maxsize=16)
@@ -40,12 +41,8 @@ class Columns(NamedTuple):
         """The columns for these options, which must be the same on every rank."""
         of_weights = 1 + tracked if weights else 0
         widths = 1, tracked, groups, of_weights, unclipped, skip, pipelined, ranks * RANK_ENTRY
-        return cls(*(range(start, stop) for start, stop in pairwise(accumulate((0, *widths)))))
-
-    @property
-    def length(self) -> int:
-        """The number of columns before the ranks' entries."""
-        return self.ranks.start
+        ranges: list[Any] = [range(*ends) for ends in pairwise(accumulate((0, *widths)))]
+        return cls._make([*ranges, ranges[-1].start])
 
 
 class Slot(NamedTuple):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -23,7 +23,7 @@ from .._core.peers import require_replicas
 from .._reports import Context, Explanation, Incident
 from . import gate
 from .guard import Guard
-from .optimizers import Optimizers, optimizer_list, steppable
+from .optimizers import Optimizers, check_caller_can_step, optimizer_list, scaler_for, steppable
 from .options import (
     ASSIGNABLE,
     CommonOptions,
@@ -35,12 +35,8 @@ from .options import (
     checked_skip_above,
     prepared_log,
 )
-from .result import ClipResult
 from .rules import Rule
-from .scaling import check_caller_can_step, scaler_for
-
-if TYPE_CHECKING:
-    from .closure import ClosureRunner
+from .step import ClipResult
 
 _FIXED = {"parameters", *(each.name for each in fields(Options))} - set(ASSIGNABLE)
 # The options that a pickle has under their own names. Earlier releases lack some of them.
@@ -76,7 +72,7 @@ class GradClipper:
             weights drift apart. It implies `blame`, and costs one host sync in 20 steps.
     """
 
-    _closures: ClosureRunner | None = None
+    _closures: Any = None  # a `ClosureRunner`, from the first closure on
 
     @needed_by("this GradClipper", "call clip_grad_norm_ on the module")
     def __init__(

@@ -27,10 +27,9 @@ from .._diagnostics.probes import Trace, is_compiled, probing, require_probe_nam
 from .._diagnostics.snapshot import RandomStates, SavedBuffers
 from .._reports import Context, Incident
 from .guard import Guard
-from .optimizers import Optimizers, check_unclipped, steppable
-from .result import ClipResult
-from .scaling import forget_unscaling, scaler_for
-from .step import Step
+from .optimizers import Optimizers, check_unclipped, scaler_for, steppable
+from .scaling import forget_unscaling
+from .step import ClipResult, Step
 
 Closure = Callable[[], Any]
 _WITHOUT_MODULES = (

@@ -49,13 +49,12 @@ from .options import (
     checked_max_skips,
     checked_skip_above,
 )
-from .result import ClipResult
 from .rules import Rule, run_rule
 from .scaling import LossScaling
 from .skips import SkipStreak, SpikeRate
 from .state import State
 from .statistics import RunningStatistics
-from .step import Step, record, stamp_of
+from .step import ClipResult, Step, record, stamp_of
 
 if TYPE_CHECKING:
     from .._diagnostics.blame import Blame

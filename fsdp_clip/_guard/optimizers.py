@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from .._core import devices
@@ -58,8 +59,31 @@ def steppable(given: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
+def scaler_for(given: Any, optimizers: Sequence[Optimizer]) -> GradScaler | None:
+    """The enabled scaler of this step: the one given, or the one that a wrapper brings."""
+    if not (given is None or isinstance(given, GradScaler)):
+        raise TypeError(f"scaler must be a GradScaler or None, not {type(given).__name__}.")
+    found = [given, *(_own_scaler(layer) for each in optimizers for layer in layers_of(each))]
+    enabled = {id(s): s for s in found if isinstance(s, GradScaler) and s.is_enabled()}
+    if len(enabled) > 1:
+        raise ValueError(
+            "The optimizers' wrappers use another loss scaler than the one given, or than each "
+            "other. Leave `scaler` out, and the wrapper's own is used."
+        )
+    return next(iter(enabled.values()), None)
+
+
+def check_caller_can_step(optimizers: Sequence[Optimizer]) -> None:
+    """Raise if the caller could not step these optimizers one by one after `before_step`."""
+    if len(optimizers) > 1 and any(scaler_for(None, [each]) for each in optimizers):
+        raise ValueError(
+            "Each of these optimizer wrappers updates the loss scaler in its step, so the next one "
+            "could unscale again. Call GradClipper.step, which steps them together."
+        )
+
+
 def check_not_accumulating(optimizers: Sequence[Optimizer]) -> None:
-    if any(map(is_accumulating, optimizers)):
+    if any(map(_is_accumulating, optimizers)):
         raise RuntimeError(
             "Accelerate is in the middle of accumulating these gradients, so a clip would change a "
             "part of their sum. Make this call under `if accelerator.sync_gradients:`."
@@ -146,8 +170,8 @@ def can_skip_on_device(optimizers: Sequence[Optimizer], gradients: Gradients) ->
 
 def _obeys_found_inf(optimizer: Optimizer) -> bool:
     # Only torch's own steps: a subclass's or a wrapper's may do more than the fused kernel.
-    step = step_of(type(optimizer))
-    if not any(step is step_of(kind) for kind in (AdamW, Adam, SGD, Adagrad)):
+    step = _step_of(type(optimizer))
+    if not any(step is _step_of(kind) for kind in (AdamW, Adam, SGD, Adagrad)):
         return False
     if isinstance(optimizer, SGD) and _lacks_momentum(optimizer):
         return False
@@ -170,12 +194,12 @@ def step_unless(optimizers: Sequence[Optimizer], skipped: bool | Tensor) -> None
         for optimizer in optimizers:
             if not skipped:
                 optimizer.step()
-            report_outcome(optimizer, skipped)
+            _report_outcome(optimizer, skipped)
         return
     found_inf = skipped.to(torch.float32)
     for optimizer in optimizers:
         try:
-            if is_container(optimizer):
+            if _is_container(optimizer):
                 with optimizer.register_step_pre_hook(functools.partial(_flag_members, found_inf)):
                     optimizer.step()
             else:
@@ -213,25 +237,25 @@ def layers_of(optimizer: Any) -> list[Any]:
     return [optimizer, *(layers_of(inner) if hasattr(inner, "param_groups") else ())]
 
 
-def step_of(kind: Any) -> Any:
+def _step_of(kind: Any) -> Any:
     """The `step` that a class defines or inherits, without the wrapper that runs torch's hooks."""
     step = getattr(kind, "step", None)
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[union-attr]
 
 
-def is_container(optimizer: Any) -> bool:
+def _is_container(optimizer: Any) -> bool:
     """Whether it is torchtitan's container, whose step only steps each member."""
-    step = step_of(type(optimizer))
+    step = _step_of(type(optimizer))
     is_titans = str(getattr(step, "__module__", "")).startswith("torchtitan.")
     return is_titans and step.__qualname__ == "OptimizersContainer.step"
 
 
 def members_of(optimizer: Any) -> list[Any]:
     """The optimizers that update the weights when this one steps."""
-    return optimizer.optimizers if is_container(optimizer) else [optimizer]
+    return optimizer.optimizers if _is_container(optimizer) else [optimizer]
 
 
-def own_scaler(optimizer: Any) -> Any:
+def _own_scaler(optimizer: Any) -> Any:
     """The loss scaler that a wrapper's `step` steps and updates, or None."""
     attributes = getattr(optimizer, "__dict__", {})
     if "_is_overflow" in attributes:
@@ -241,7 +265,7 @@ def own_scaler(optimizer: Any) -> Any:
     return getattr(precision, "scaler", None)
 
 
-def is_accumulating(optimizer: Any) -> bool:
+def _is_accumulating(optimizer: Any) -> bool:
     """Whether it is Accelerate's, and waits for more micro-batches."""
     state = getattr(optimizer, "__dict__", {}).get("gradient_state")
     return state is not None and not state.sync_gradients
@@ -262,14 +286,14 @@ def tell_scheduler(optimizer: Any, skipped: bool) -> None:
             attributes["_opt_called"] = True
 
 
-def report_outcome(optimizer: Any, skipped: bool) -> None:
+def _report_outcome(optimizer: Any, skipped: bool) -> None:
     """Do the bookkeeping that a wrapper needs for a step, also for one that is left out."""
     tell_scheduler(optimizer, skipped)
     attributes = getattr(optimizer, "__dict__", {})
     if skipped and "_on_after_step" in attributes:  # Lightning counts the step all the same
         optimizer._on_before_step()
         optimizer._on_after_step()
-    if skipped and is_container(optimizer):
+    if skipped and _is_container(optimizer):
         _run_hooks_alone(optimizer)
 
 

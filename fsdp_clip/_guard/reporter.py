@@ -20,8 +20,7 @@ from .._diagnostics.incidents import append_to_log, plain_context, trainers_step
 from .._diagnostics.watch import Alarm, RankNorms, Watch
 from .._reports import Explanation, Incident, some_of
 from .options import Options
-from .result import ClipResult
-from .step import Step
+from .step import ClipResult, Step
 
 _RECENT = 32  # an incident has the norms of this many steps before it
 _logger = logging.getLogger("fsdp_clip")

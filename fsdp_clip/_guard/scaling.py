@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,30 +15,8 @@ from .._core.arguments import parameters_in
 from .._core.gradients import Gradients
 from .._core.internals import ShardedGradScaler
 from .._core.scale import unscale_
-from .optimizers import layers_of, own_scaler
+from .optimizers import layers_of
 from .scaler_tracker import ScalerTracker
-
-
-def scaler_for(given: Any, optimizers: Sequence[Optimizer]) -> GradScaler | None:
-    """The enabled scaler of this step: the one given, or the one that a wrapper brings."""
-    if not (given is None or isinstance(given, GradScaler)):
-        raise TypeError(f"scaler must be a GradScaler or None, not {type(given).__name__}.")
-    found = [given, *(own_scaler(layer) for each in optimizers for layer in layers_of(each))]
-    enabled = {id(s): s for s in found if isinstance(s, GradScaler) and s.is_enabled()}
-    if len(enabled) > 1:
-        raise ValueError(
-            "The optimizers' wrappers use another loss scaler than the one given, or than each "
-            "other. Leave `scaler` out, and the wrapper's own is used."
-        )
-    return next(iter(enabled.values()), None)
-
-
-def check_caller_can_step(optimizers: Sequence[Optimizer]) -> None:
-    if len(optimizers) > 1 and any(scaler_for(None, [each]) for each in optimizers):
-        raise ValueError(
-            "Each of these optimizer wrappers updates the loss scaler in its step, so the next one "
-            "could unscale again. Call GradClipper.step, which steps them together."
-        )
 
 
 def forget_unscaling(scaler: GradScaler | None, optimizers: Sequence[Optimizer]) -> None:

@@ -14,7 +14,6 @@ from torch.optim import SGD
 import fsdp_clip
 from fsdp_clip import AdaGC, AutoClip, GradClipper, Sigmas, ZClip
 
-from ..rules.formulas import formula_of, scale_of
 from ..support.harness import run_ranks
 from ..support.layouts import build
 from ..support.models import Net, batch
@@ -22,6 +21,7 @@ from ..support.oracle import assert_same_weights, error_of, near, true_norm, wit
 from ..support.simulation import KERNEL_PATHS, use_kernels
 from ..support.training import bits
 from ..support.watch import Watch
+from .formulas import formula_of, scale_of
 
 LIMITS = {"layers": 0.02, "head": 0.05, "embed": 100.0}
 

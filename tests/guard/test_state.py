@@ -12,10 +12,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from fsdp_clip import AutoClip, GradClipper, Sigmas, ZClip
 
-from ..rules.test_zclip import feed, transcription
 from ..support.layouts import build
 from ..support.oracle import error_of, near, with_grad
 from ..support.training import bits, poison
+from .test_zclip import feed, transcription
 
 SETTINGS = ZClip(warmup_steps=4, z_threshold=1.0)
 

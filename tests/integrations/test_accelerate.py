@@ -11,10 +11,10 @@ accelerate = pytest.importorskip("accelerate")
 from fsdp_clip import AdaGC, ZClip
 from fsdp_clip.integrations.accelerate import attach
 
+from ..core.torch_names.hiding import hidden
 from ..support.harness import run_ranks
 from ..support.oracle import assert_same_weights, error_of, near, true_norm
 from ..support.training import bits
-from ..torch_names.hiding import hidden
 from .training import (
     ACCUMULATION,
     ADAMW,

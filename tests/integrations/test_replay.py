@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from fsdp_clip import GradClipper
 
-from ..replay.jobs import Fault, Switch, place_of
+from ..diagnostics.replay.jobs import Fault, Switch, place_of
 from ..support.harness import run_ranks
 from ..support.layouts import mesh_of
 from ..support.oracle import assert_same_weights

@@ -26,7 +26,10 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each rank would start a 
 
 ROOT = Path(__file__).parents[2]
 GPUS = torch.cuda.device_count()
+# Imported once, and not in every rank. Ours are what fsdp_clip loads on first use.
 PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
+PRELOAD += ["fsdp_clip._guard.closure", "fsdp_clip._guard.reporter", "fsdp_clip._audit.command"]
+PRELOAD += ["fsdp_clip._diagnostics.validate"]
 
 # A fork starts at once and keeps pytest's assertion messages. CUDA does not survive one, so
 # with a GPU the ranks come from a server that has imported torch and nothing more.

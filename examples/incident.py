@@ -95,7 +95,7 @@ def main():
     parser.add_argument("--plot", help="draw the layers' and the ranks' norms into this PNG file")
     args = parser.parse_args()
     if args.steps < 40:
-        parser.error("--steps must be at least 40, as Sigmas has to see sound steps first")
+        parser.error("--steps must be at least 40, as Sigmas has to see normal steps first")
     spike_step, nan_step = args.steps * 3 // 5, args.steps * 17 // 20
 
     device = start()

@@ -55,7 +55,7 @@ def outcome(history, corrupted):
     return (
         f"final loss {statistics.mean(losses[-10:]):.3f}, worst rise after a bad pair {rise:+.3f}, "
         f"clipped {history[-1]['clip/rate']:.0%}, skipped {len(skipped & set(corrupted))} bad and "
-        f"{len(skipped - set(corrupted))} sound steps"
+        f"{len(skipped - set(corrupted))} normal steps"
     )
 
 

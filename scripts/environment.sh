@@ -4,6 +4,7 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PINNED=2.13.0
 TORCH=${TORCH:-$PINNED}
+unset PYTHONDONTWRITEBYTECODE  # or each process that a test starts would compile the package anew
 python=python  # what `launch` runs
 
 # install ARGUMENTS: as for `pip install`, in the active environment. Beside the pinned torch it
@@ -12,7 +13,7 @@ install() {
     if [[ $TORCH == "$PINNED" ]]; then
         python -m pip install --quiet "$@"
     else
-        python -m uv pip install --quiet --python "$(command -v python)" "$@"
+        python -m uv pip install --quiet --compile-bytecode --python "$(command -v python)" "$@"
     fi
 }
 

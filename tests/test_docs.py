@@ -8,6 +8,7 @@ import math
 import os
 import re
 import socket
+import sys
 
 import pytest
 import torch
@@ -412,14 +413,40 @@ def test_the_errors_page_quotes_real_messages():
     source = [str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)]
     cells = re.findall(r"^\| (`.*?`) \|", PAGES[ROOT / "docs/errors.md"], re.M)
     quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
-    assert len(quotes) > 25
+    assert len(quotes) >= len(cells) > 0
     assert [quote for quote in quotes if not any(quote in text for text in source)] == []
 
 
-def test_the_reading_order_names_real_files():
-    listed = re.findall(r"`(_\w+/[\w/]+\.py)`", PAGES[ROOT / "docs/contributing.md"])
-    assert len(listed) > 12
-    assert [path for path in listed if not (ROOT / "fsdp_clip" / path).exists()] == []
+def _files_on_the_way(device):
+    """Those in which a warm call runs code, and then those of a warm step."""
+    job, package = build("fsdp2", device), f"{ROOT / 'fsdp_clip'}{os.sep}"
+    clipper = fsdp_clip.GradClipper(job.model, 0.01)
+    optimizer = torch.optim.SGD(job.model.parameters())
+
+    def files_of(call):
+        files = set()
+        job.backward()
+        call()
+        job.backward()
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        call()
+        sys.setprofile(None)
+        return {file.removeprefix(package) for file in files if file.startswith(package)}
+
+    of_a_call = files_of(lambda: fsdp_clip.clip_grad_norm_(job.model, 0.01))
+    return of_a_call, files_of(lambda: clipper.step(optimizer))
+
+
+def test_the_reading_order_has_the_files_that_a_call_and_a_step_run_through():
+    page = PAGES[ROOT / "docs/contributing.md"]
+    call, step = (
+        set(re.findall(r"^\| `([\w/]+\.py)`", page.split(title)[1].split("\n#")[0], re.M))
+        for title in ("### A call", "### A step")
+    )
+    of_a_call, of_a_step = run_ranks(2, _files_on_the_way)[0]
+    assert (call, step) == (of_a_call, of_a_step - of_a_call)
+    named = re.findall(r"`(_[\w/]+\.py)`", page)
+    assert [path for path in named if not (ROOT / "fsdp_clip" / path).exists()] == []
 
 
 def anchors_of(page):

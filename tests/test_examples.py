@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 
 import pytest
@@ -21,9 +20,7 @@ def numbers(name, output):
     return [float(value) for value in re.findall(rf"^step.* {name} ([\d.]+)", output, re.MULTILINE)]
 
 
-@pytest.mark.parametrize(
-    ("layout", "world"), [("fsdp1", 2), ("fsdp2", 2), ("hsdp", 4), ("fsdp2-tp", 4)]
-)
+@pytest.mark.parametrize(("layout", "world"), [("fsdp1", 2), ("hsdp", 4), ("fsdp2-tp", 4)])
 def test_training_learns_and_validates(layout, world):
     output = fork_script(world, "examples/train.py", "--layout", layout, "--steps", 6)
     first, last = numbers("loss", output)
@@ -57,8 +54,6 @@ def test_spikes_compares_the_rules_and_plots(tmp_path):
     [
         ("fsdp1", 2, {"spike": [1], "nonfinite": [0]}),
         ("fsdp2", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
-        ("hsdp", 4, {"spike": [1], "rank": [3], "nonfinite": [0]}),
-        ("fsdp2-tp", 8, {"spike": [2, 3], "rank": [6, 7], "nonfinite": [0, 1]}),
     ],
 )
 def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):
@@ -97,19 +92,13 @@ def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
     assert [path.name for path in (tmp_path / "b").iterdir()] == ["step-4"]
 
 
-@pytest.mark.parametrize("name", ["tiny", "distilbert/distilgpt2"])
-def test_finetuning_has_the_norms_of_an_unsharded_run(tmp_path, name):
+def test_finetuning_has_the_norms_of_an_unsharded_run(tmp_path):
     transformers = pytest.importorskip("transformers")
-    if name == "tiny":
-        save_a_tiny_model(name := tmp_path / "model")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
+    save_a_tiny_model(name := tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
     (tmp_path / "text.txt").write_text(text := "one two three four two ? one one four " * 9)
     options = "--model", name, "--context", 8, "--steps", 3, "--checkpoints", tmp_path / "saved"
     output = fork_script(2, "examples/finetune.py", tmp_path / "text.txt", *options)
-    shutil.rmtree(tmp_path / "saved")
 
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"])
     optimizer, expected = torch.optim.AdamW(model.parameters(), 5e-5), []

@@ -31,6 +31,40 @@ print(*{{"transformers", "accelerate", "lightning", "torchtitan", "olmo_core", "
     assert run_command(sys.executable, "-c", script).splitlines()[-1] == "done"
 
 
+def test_diagnostics_and_the_audit_load_on_first_use():
+    script = """
+import sys, torch, fsdp_clip
+def loaded():
+    names = {name.split(".")[1] for name in sys.modules if name.startswith("fsdp_clip.")}
+    print(sorted(names & {"_audit", "_diagnostics"}))
+model = torch.nn.Linear(1, 1)
+model(torch.ones(1)).backward()
+fsdp_clip.clip_grad_norm_(model, 1.0)
+clipper = fsdp_clip.GradClipper(model, 1.0, track="layers", skip_above=fsdp_clip.Sigmas())
+clipper.step(torch.optim.SGD(model.parameters())).metrics()
+loaded()
+from fsdp_clip import validate
+loaded()
+from fsdp_clip import *
+loaded()
+"""
+    lines = run_command(sys.executable, "-c", script).splitlines()[-3:]
+    assert lines == ["[]", "['_diagnostics']", "['_audit', '_diagnostics']"]
+    assert not hasattr(fsdp_clip, "validates")
+
+
+@pytest.mark.parametrize("name", fsdp_clip.__all__)
+def test_docstrings_describe_every_argument(name):
+    public = getattr(fsdp_clip, name)
+    own = vars(public).items() if inspect.isclass(public) else []
+    methods = [getattr(public, key) for key, value in own if callable(value) and key[0] != "_"]
+    is_a_report = name in ("ClipResult", "Explanation", "Incident", "ValidationReport")
+    for each in methods if is_a_report else [public, *methods]:
+        described = re.findall(r"^    ([\w, ]+):", inspect.getdoc(each), re.MULTILINE)
+        arguments = set(inspect.signature(each).parameters) - {"self"}
+        assert arguments == set(re.findall(r"\w+", " ".join(described))), each
+
+
 def test_a_torch_built_without_distributed_support():
     """Simulated: torch.distributed is imported anew, as it would be without its C++ half."""
     script = f"""

@@ -147,9 +147,9 @@ def _check(layouts: Sequence[Layout], stages: Axis | None, whole: Axis | None) -
     for each in layouts:
         if each.off_mesh and depth == 1 and (whole or any(other.split for other in layouts)):
             raise ValueError(
-                "A DTensor's mesh does not include this rank, so the ranks would reduce unlike "
-                "layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise give each "
-                "rank the slice of the mesh that includes it."
+                "A DTensor's mesh does not include this rank, so the ranks would reduce "
+                "different layouts. Pass pp_mesh if the meshes are pipeline stages; otherwise "
+                "give each rank the slice of the mesh that includes it."
             )
         for axis in each.split:
             if stages and len(axis.ranks & stages.ranks) > 1:

@@ -91,7 +91,7 @@ def compare_gradients(
         return table.new_full(condition.shape, -math.inf).masked_fill(condition, sign * rank)
 
     finite = table[:, Column.ABSOLUTE_SUM].isfinite()
-    # FSDP1 over uneven tensor parallelism cuts equal copies unlike. Only their norms then tell.
+    # FSDP1 over uneven tensor parallelism cuts equal copies differently. Only norms then tell.
     lowest_cut, highest_cut = shared.extremes(table[:, Column.CUT])
     is_cut_alike = (lowest_cut == highest_cut)[rows]
     norms = table[:, Column.SQUARES, None].sqrt()

@@ -124,7 +124,7 @@ def norm_from(power: float, order: float) -> float:
 def _spans(shape: torch.Size, size: int) -> Iterator[tuple[tuple[range, ...], int]]:
     """The ranges of the leading dims of each block, with its number of elements.
 
-    They follow from the shape alone, as equal gradients may lie unlike in memory.
+    They follow from the shape alone, as equal gradients may lie differently in memory.
     """
     if shape.numel() <= size:
         yield (), shape.numel()

@@ -207,8 +207,9 @@ class AdaGC(Rule):
     Args:
         ratio: How far above its average a norm may lie.
         beta: How much of the average each step keeps.
-        warmup_steps: For this many steps, all groups are clipped together to `warmup_max_norm`.
-            A group's average then starts at the smallest clipped norm that it had.
+        warmup_steps: For this many steps, all groups are clipped together. A group's average then
+            starts at the smallest clipped norm that it had.
+        warmup_max_norm: The threshold during those steps.
         restart_after: After this many steps in a row at over twice its threshold, a group's
             average jumps to its norm. The paper lacks this, which `None` follows. Its averages
             grow by 0.04% a step at most, so that the A matrices of LoRA never train.

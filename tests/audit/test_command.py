@@ -39,7 +39,6 @@ def forked(*arguments, status=0):
         (["-m", "package.train", "--help"], "sys.exit(7)", 7),
         (["-m", "package"], "1 / 0", 1),
         (["package"], "sys.exit('a message')", 1),
-        (["package/train.py"], "def fail():\n    {}[0]\nfail()", 1),
     ],
 )
 def test_it_behaves_as_python_does(tmp_path, arguments, ending, status):

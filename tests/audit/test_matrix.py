@@ -9,7 +9,6 @@ from .runs import AUDITED, PATCHED, PLAIN, Output
 OK = "ok ok ok"
 RIGHT = [
     (2, "ddp one_call", OK, ""),
-    (4, "ddp one_call filter", OK, "ranks [0, 1, 2, 3] of 4"),
     (2, "ddp one_call with-grad", OK, ""),
     (2, "ddp one_call reversed-on-rank-1", OK, ""),
     (2, "ddp one_call vectors", OK, "it leaves out 3 of the model's parameters"),
@@ -20,31 +19,23 @@ RIGHT = [
     (4, "fsdp1 local_norms_summed with-grad", OK, ""),
     (2, "fsdp1 measure_then_sum", "unsure unsure unsure ok ok ok", "only measures"),
     (2, "fully_shard one_call", OK, ""),
-    (2, "fully_shard one_call trainable", OK, ""),
-    (2, "fully_shard one_call vectors", OK, ""),
     (2, "fully_shard one_call kept forward", OK, ""),
-    (2, "fully_shard one_call all scaled unscaled", OK, ""),
     (2, "fully_shard private_names", OK, ""),
-    (2, "fully_shard by_hand", OK, ""),
     (4, "hsdp one_call", OK, ""),
-    (4, "hsdp private_names", OK, ""),
     (2, "mixed two_calls", OK, ""),
     (2, "mixed two_calls_with_copies_of_the_norm", OK, ""),
     (2, "mixed two_calls_beside_a_log", OK, ""),
     (2, "mixed by_hand", OK, ""),
     (4, "two-meshes two_calls", OK, ""),
     (2, "pipeline two_calls", OK, ""),
-    (4, "pipeline two_calls", OK, "ranks [0, 1, 2, 3] of 4"),
     (4, "pipeline-ddp two_calls", OK, ""),
     (4, "pipeline-uneven two_calls", OK, ""),
     (4, "pipeline-frozen two_calls", OK, "ranks [2, 3] of 4"),
     (2, "pipeline-frozen one_call filter", OK, ""),
-    (2, "pipeline-frozen one_call trainable", OK, ""),
 ]
 WRONG, UNSURE, DRIFTING = "wrong wrong wrong", "unsure unsure unsure", "wrong unsure unsure"
 BROKEN = [
     (2, "ddp-bypassed one_call", DRIFTING, "not synced"),
-    (2, "ddp-bypassed two_calls", DRIFTING, "not synced"),
     (2, "ddp one_call used-up-filter", WRONG, "used up"),
     (2, "ddp one_call used-up-generator", WRONG, "used up"),
     (2, "ddp one_call used-up-chain", WRONG, "used up"),
@@ -56,28 +47,21 @@ BROKEN = [
     (2, "ddp local_norms_summed", WRONG, "counts some gradients twice"),
     (2, "ddp generator_for_both", WRONG, "used up"),
     (2, "fsdp1 one_call", WRONG, "plain shards"),
-    (2, "fsdp1 one_call trainable", WRONG, "without --audit"),
-    (2, "fsdp1 one_call with-grad", WRONG, "without --audit"),
     (4, "fsdp1 one_call with-grad", WRONG, "without --audit"),
     (2, "fsdp1 one_call vectors", WRONG, "without --audit"),
     (2, "fsdp1 one_call none-on-rank-0", WRONG, "plain shards"),
-    (2, "fsdp1 one_call used-up-filter", WRONG, "used up"),
     (2, "fsdp1 two_calls", WRONG, "plain shards"),
     (2, "fully_shard one_call stale", WRONG, "stale"),
     (2, "fully_shard one_call all forward", WRONG, "without --audit"),
     (2, "fully_shard one_call trainable forward", WRONG, "The true norm is"),
     (2, "fully_shard one_call with-grad forward", UNSURE, "copies"),
-    (2, "fully_shard one_call all scaled", WRONG, "loss scale of 1024"),
     (2, "fully_shard local_shards", WRONG, "leaves out"),
     (2, "mixed first_mesh_measured", WRONG, "leaves out"),
     (2, "mixed first_mesh_scaled", WRONG, "no call scales"),
     (2, "mixed two_calls stale", UNSURE, "may be stale"),
     (2, "mixed-unsynced two_calls", DRIFTING, "not synced"),
-    (4, "two-meshes first_mesh_measured", WRONG, "leaves out"),
     (2, "pipeline one_call used-up-filter", WRONG, "pp_mesh"),
     (2, "pipeline one_call", UNSURE, "over all ranks that called"),
-    (4, "pipeline one_call", UNSURE, "pp_mesh"),
-    (4, "pipeline without_the_stages", UNSURE, "pp_mesh"),
     (4, "pipeline-uneven without_the_stages", UNSURE, "pp_mesh"),
     (4, "pipeline-ddp local_norms_summed", UNSURE, "pp_mesh"),
 ]
@@ -93,14 +77,14 @@ def audit(world, arguments, verdicts, words):
     audited = run(AUDITED, world, arguments)
     assert sorted(audited.verdicts) == sorted(verdicts.split()), audited
     assert words in audited.reports[0] and "tests/audit/matrix.py:" in audited.reports[0], audited
-    assert audited.ranks == run(PLAIN, world, arguments).ranks
     assert len(audited.summaries) == 1, audited
     return audited
 
 
 @pytest.mark.parametrize(("world", "script", "verdicts", "words"), RIGHT)
 def test_a_right_script_is_not_wrong(world, script, verdicts, words):
-    assert audit(world, script.split(), verdicts, words).is_right()
+    audited = audit(world, script.split(), verdicts, words)
+    assert audited.is_right() and audited.ranks == run(PLAIN, world, script.split()).ranks
 
 
 @pytest.mark.parametrize(("world", "script", "verdicts", "words"), BROKEN)

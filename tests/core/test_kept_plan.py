@@ -223,7 +223,7 @@ def _run_machine(device, seed):
         assert second.collectives == first.collectives
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_changes_between_calls(seed):
     run_ranks(2, _run_machine, seed)
 

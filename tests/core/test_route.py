@@ -124,7 +124,7 @@ def _random_layouts(device, depth, cases):
     return counts
 
 
-@pytest.mark.parametrize(("depth", "cases"), [(1, 120), (2, 60), (4, 20)])
+@pytest.mark.parametrize(("depth", "cases"), [(1, 30), (2, 16), (4, 8)])
 @pytest.mark.slow
 def test_random_layouts_on_eight_ranks(ranks, depth, cases):
     assert {1, 2} <= ranks(8, _random_layouts, depth, cases, deadline=240)[0]

@@ -1,6 +1,7 @@
 """Random combinations of wrappers give the twin's norm or a refusal, and never hang."""
 
 import inspect
+import itertools
 import math
 import random
 import warnings
@@ -46,8 +47,7 @@ WRAPPERS = {
 }
 
 
-def _one_combination(device, draw, meshes):
-    wrapper, with_tp = draw.choice(list(WRAPPERS)), draw.random() < 0.5
+def _one_combination(device, draw, meshes, wrapper, with_tp):
     mesh = meshes[with_tp]
     net = Net()
     # Flat parameters cannot be frozen in part, and DDP unfreezes the shards that it makes.
@@ -91,17 +91,17 @@ def _one_combination(device, draw, meshes):
     return outcomes
 
 
-def _combinations(device, seeds):
+def _combinations(device):
     meshes = {False: mesh_of(device, dp=4, tp=1), True: mesh_of(device, dp=2, tp=2)}
     outcomes = {}
-    for seed in seeds:
-        outcomes |= _one_combination(device, random.Random(seed), meshes)
+    for seed, pair in enumerate(itertools.product(WRAPPERS, (False, True))):
+        outcomes |= _one_combination(device, random.Random(seed), meshes, *pair)
     return outcomes
 
 
 @pytest.mark.slow
 def test_random_combinations(ranks):
-    outcomes, *others = ranks(4, _combinations, range(45), deadline=240)
+    outcomes, *others = ranks(4, _combinations, deadline=240)
     assert all(other == outcomes for other in others)
     assert len({key[:2] for key in outcomes}) >= 2 * len(WRAPPERS) - 1
     refused = {key for key, outcome in outcomes.items() if outcome == "refused"}

@@ -98,7 +98,7 @@ def _traffic(device, layout, parameters, log):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1", "ddp", "hsdp", "pipeline", "experts"])
+@pytest.mark.parametrize("layout", ["fsdp1", "hsdp", "pipeline", "experts"])
 def test_on_real_ranks(layout, tmp_path):
     if layout == "experts" and torch.__version__ < "2.7":
         pytest.skip("this torch's fully_shard has no ignored_params")

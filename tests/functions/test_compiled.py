@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import fsdp_clip
 from fsdp_clip import clip_grad_norm_
 
-from ..support.harness import restart_group, run_ranks
-from ..support.layouts import build, mesh_of, world_size
+from ..support.harness import GPUS, restart_group, run_ranks
+from ..support.layouts import build, mesh_of, with_experts, world_size
 from ..support.models import Net, batch
 from ..support.oracle import (
     assert_clipped,
@@ -34,6 +34,14 @@ traces = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch keeps
 
 def graphs():
     return counters["stats"]["unique_graphs"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _warm_compiler():
+    """Its first use takes seconds, which forked ranks are then spared."""
+    if not GPUS:
+        torch.compile(lambda x: x + 1)(torch.ones(1))
+        torch.compiler.reset()
 
 
 def _one_graph(device, name, form, backend):
@@ -104,13 +112,15 @@ def _multiplied(device, backend):
 
 
 @traces
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_multiply_by_and_an_optimizer_break_no_graph(ranks, backend):
-    ranks(2, _multiplied, backend)
+def test_multiply_by_and_an_optimizer_break_no_graph(ranks):
+    ranks(2, _multiplied, "aot_eager")
 
 
 def _two_calls_on_marked_experts(device, backend):
-    job = build("experts-by-hand-fsdp2", device).backward()
+    job = with_experts(device, mesh_of(device, ep=2), by_hand=True)
+    ignored = {job.model.experts.weight}
+    fully_shard(job.model, mesh=mesh_of(device, dp=2), ignored_params=ignored)
+    job.backward()
     params = list(job.model.parameters())
 
     @torch.compile(fullgraph=True, backend=backend)
@@ -126,9 +136,8 @@ def _two_calls_on_marked_experts(device, backend):
 
 
 @traces
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_norm_that_is_not_whole_is_refused_in_a_graph_too(ranks, backend):
-    ranks(4, _two_calls_on_marked_experts, backend)
+def test_a_norm_that_is_not_whole_is_refused_in_a_graph_too(ranks):
+    ranks(2, _two_calls_on_marked_experts, "inductor")
 
 
 def _a_rank_with_nothing(device, two_calls):

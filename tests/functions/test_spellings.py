@@ -137,9 +137,11 @@ def _by_a_known_norm(given, limit):
     return norm
 
 
-def _every_spelling(job, saved):
-    for (name, spell), call in itertools.product(
-        SPELLINGS.items(), (_in_one_call, _by_a_clipper, _by_a_known_norm)
+def _every_spelling(job, saved, turn):
+    """The ways to call take turns, so that over the moments each meets every spelling."""
+    calls = itertools.cycle((_in_one_call, _by_a_clipper, _by_a_known_norm))
+    for (name, spell), call in zip(
+        SPELLINGS.items(), itertools.islice(calls, turn, None), strict=False
     ):
         true, before = job.true_norm(), snapshot(saved)
         norm = call(lambda spell=spell: spell(job.model, saved), 0.95 * true)
@@ -147,7 +149,7 @@ def _every_spelling(job, saved):
         assert_clipped(before, true, 0.95 * true)
         torch.nn.utils.clip_grad_norm_(job.twin.parameters(), 0.95 * true)
 
-    for name, spell in SPELLINGS.items():
+    for name, spell in list(SPELLINGS.items())[turn :: len(MOMENTS)]:
         bound, before = 0.95 * job.true_norm(math.inf), snapshot(saved)
         clip_grad_value_(spell(job.model, saved), bound)
         clamped = [(p, None if old is None else old.clamp(-bound, bound)) for p, old in before]
@@ -199,7 +201,7 @@ def _crossed(device, name):
         before_backward(job)
         after_backward(job.backward())
         try:
-            _every_spelling(job, saved)
+            _every_spelling(job, saved, list(MOMENTS).index(moment))
         except Exception as error:
             raise AssertionError(moment) from error
 
@@ -221,13 +223,11 @@ def _crossed(device, name):
                 "fsdp2-tied-frozen-checkpointed",
                 "fsdp2-without-a-root",
                 "fsdp2-tp",
-                "hsdp",
                 "experts-by-hand-fsdp2",
                 "experts-one-without-tokens",
                 "fsdp1-full_shard",
                 "fsdp1-shard_grad_op-orig",
                 "fsdp1-ignored-tied-frozen-orig",
-                "fsdp1-hybrid_shard-orig",
             )
         ),
     ],

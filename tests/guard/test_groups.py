@@ -327,3 +327,12 @@ def _stages_with_equal_names(device):
 
 def test_equal_names_in_two_stages_are_refused_with_a_cure(ranks):
     ranks(2, _stages_with_equal_names)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_groups_scale_is_not_rounded_to_16_bits_on_the_cpu(dtype):
+    values = torch.linspace(1, 2, 500).to(dtype)
+    model = nn.ParameterDict({name: with_grad(values.clone()) for name in "ab"})
+    result = GradClipper(model, {"a": 11.3, "b": 7.7}, clip_by="parameters").clip_()
+    for name, param in model.items():
+        assert torch.equal(param.grad, (values.float() * result.scales[name]).to(dtype))

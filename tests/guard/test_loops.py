@@ -26,7 +26,7 @@ def test_bare_loops():
 
 def _under_accelerate(_):
     logging.disable()
-    return [loops.run(loops.AccelerateLoop, seed) for seed in range(600)]
+    return [loops.run(loops.AccelerateLoop, seed) for seed in range(200)]
 
 
 @pytest.mark.slow

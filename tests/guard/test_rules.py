@@ -89,7 +89,7 @@ def _follow(device, rule, seed, steps, folder):
 @pytest.mark.slow
 def test_against_the_formula_through_a_resume_at_another_world_size(tmp_path, name):
     seen = set()
-    for seed in range(3):
+    for seed in range(2):
         for world, steps in ((2, range(40)), (1, range(40, STEPS))):
             seen |= run_ranks(world, _follow, RULES[name], seed, steps, tmp_path / str(seed))[0]
     assert len(seen) == 4

@@ -283,6 +283,17 @@ def test_a_frozen_float16_weight_is_no_reason_to_refuse():
     assert param == -3
 
 
+def _float16_shards(_):
+    """float16 cannot hold the inverse of this scale."""
+    param = with_grad(torch.full((4,), 3.0 * 2**13, dtype=torch.float16))
+    result = GradClipper(param, None).before_step(SGD([param]), ShardedGradScaler("cpu", 2.0**26))
+    assert param.grad.tolist() == [3.0 / 2**13] * 4 and result.total_norm == 6.0 / 2**13
+
+
+def test_a_sharded_scaler_unscales_float16_gradients_exactly():
+    run_ranks(1, _float16_shards)
+
+
 def _accumulating(_, call):
     from accelerate import Accelerator
 

@@ -39,6 +39,8 @@ def _accelerate_skips(device, way):
             for row in rows[dist.get_rank() :: 2][step * ACCUMULATION :][:ACCUMULATION]:
                 accelerator.backward(model(**row)["loss"])
             accelerator.clip_grad_norm_(model.parameters(), MAX_NORM)
+            # A loop may ask before the step, to leave that out.
+            assert accelerator.optimizer_step_was_skipped == (step in (2, SPIKE))
 
         optimizer.step(closure if way == "closure" else closure())
         assert accelerator.optimizer_step_was_skipped == (step in (2, SPIKE))

@@ -283,3 +283,13 @@ def _pipeline(device, dp=1, tp=1, empty=None, tied=False):
     if dp > 1:
         shard(net, mesh["dp"])
     return job
+
+
+# One layout for each way in which a model can be read. Features that only build on the core are
+# tried on these. tests/core/test_layouts.py tries the core itself on all.
+TYPICAL = [
+    *("ddp", "fsdp2-tied-frozen-checkpointed", "hsdp", "fsdp2-tp-some-layers"),
+    *("fsdp1-full_shard", "fsdp1-no_shard-orig", "fsdp1-hybrid_shard-orig", "fsdp1-tp"),
+    *("experts-by-hand-fsdp2", "experts-dtensor-without-tokens"),
+    *("pipeline-empty-stage", "pipeline-fsdp2-tied"),
+]

@@ -260,7 +260,6 @@ def _each_name(device, layout, fields, with_features):
     [
         ("fsdp2", 2, _fully_shard_records, True, {"_get_fsdp_state", "fsdp_params", "is_sharded"}),
         ("fsdp2-mixed", 2, _fully_shard_records, False, {"reduce_dtype", "_module_info"}),
-        ("fsdp2-tp", 4, _fully_shard_records, False, {"sharded_param", "_post_reduce_event"}),
         ("fsdp2", 2, _dtensor_fields, True, {"_spec", "_local_tensor", "mesh", "_world"}),
         ("fsdp2-tp-some-layers", 4, _dtensor_fields, False, {"_spec", "placements"}),
         ("tp", 2, _dtensor_fields, False, {"_spec", "_local_tensor"}),
@@ -280,8 +279,9 @@ def test_no_lost_name_stops_the_clip_of_dtensors_or_replicas(
     ("layout", "world", "with_features"),
     [
         ("fsdp1-full_shard", 2, False),
-        ("fsdp1-ignored-tied-frozen-orig", 3, False),
-        pytest.param("fsdp1-hybrid_shard-orig", 4, True, marks=pytest.mark.slow),
+        pytest.param("fsdp1-shard_grad_op-orig", 2, True, marks=pytest.mark.slow),
+        pytest.param("fsdp1-ignored-tied-frozen-orig", 3, False, marks=pytest.mark.slow),
+        pytest.param("fsdp1-hybrid_shard-orig", 4, False, marks=pytest.mark.slow),
     ],
 )
 def test_fsdp1_refuses_only_where_its_layout_is_in_doubt(layout, world, with_features):

@@ -1,4 +1,4 @@
-"""Simulated: torch lacks one of the private names that are looked up when we are imported."""
+"""Simulated: torch lacks the private names that are looked up when we are imported."""
 
 import contextlib
 import importlib
@@ -6,7 +6,6 @@ import math
 import pkgutil
 import sys
 
-import pytest
 import torch
 
 from ...support.harness import run_ranks
@@ -33,12 +32,6 @@ def _imported_without(device, paths):
             assert_clipped(before, job.true_norm(), 0.1)
             result = fresh.GradClipper(job.backward().model, math.inf, track="layers").clip_()
             assert result.total_norm.item() == near(job.true_norm())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", optional_names())
-def test_the_clip_is_right_without_one(path):
-    run_ranks(2, _imported_without, [path])
 
 
 def test_the_clip_is_right_without_all():

@@ -28,7 +28,7 @@ HOMES = {
 
 def test_no_other_module_uses_a_private_name_of_torch():
     trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
-    ours = {"_replace", "_rule", "_ranks"}  # of NamedTuple, and of our old pickles
+    ours = {"_make", "_replace", "_rule", "_ranks"}  # of NamedTuple, and of our old pickles
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

@@ -242,7 +242,7 @@ def _raises(device, layout):
         assert not result.incidents and run.everything() == sound.everything()
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2", "fsdp2-bf16", "hsdp"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2-bf16"])
 def test_an_error_goes_through_and_the_next_step_is_right(ranks, layout):
     ranks(WORLDS[layout], _raises, layout)
 

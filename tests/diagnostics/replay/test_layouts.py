@@ -19,7 +19,7 @@ from torch.distributed.pipelining import (
 
 from fsdp_clip import AdaGC, AutoClip, GradClipper, Sigmas, ZClip
 
-from ...support.layouts import WORLD_SIZE, build, mesh_of, world_size
+from ...support.layouts import TYPICAL, build, mesh_of, world_size
 from ...support.models import WIDTH
 from ...support.oracle import assert_same_weights, near
 from ...support.training import bits
@@ -78,7 +78,7 @@ def test_every_layout(ranks, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("blocks", ["checkpointed", "reentrant"])
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1-orig", "fsdp2", "fsdp2-tp"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1-orig", "fsdp2"])
 def test_activation_checkpointing(ranks, layout, blocks):
     ranks(WORLDS[layout], _vanishes_and_repeats, layout, blocks)
 
@@ -89,7 +89,6 @@ def test_activation_checkpointing(ranks, layout, blocks):
     [
         ("ddp", "compiled"),
         ("fsdp1-orig", "compiled"),
-        ("fsdp2", "compiled"),
         ("fsdp2", "compiled-in-place"),
         ("tp", "compiled-in-place"),
     ],
@@ -132,9 +131,7 @@ def _spikes(device, layout, rule, scaled):
     [
         ("ddp", "zclip", True),
         ("fsdp1", "autoclip", True),
-        ("fsdp1-orig", "adagc", False),
         ("fsdp2", "adagc", True),
-        ("hsdp", "zclip", False),
     ],
 )
 def test_spikes_under_rules_and_a_loss_scaler(ranks, layout, rule, scaled):
@@ -222,10 +219,9 @@ def _any_layout(device, name):
             assert step(None).total_norm.item() == near(job.true_norm())
 
 
-# Where the CPU stands in for its GPU, that layout keeps its gradients through any zero_grad.
-@pytest.mark.parametrize("name", sorted(WORLD_SIZE.keys() - {"fsdp1-offload-orig"}))
+@pytest.mark.parametrize("name", TYPICAL)
 @pytest.mark.slow
-def test_faults_and_errors_on_all_other_layouts(ranks, name):
+def test_faults_and_errors_on_other_layouts(ranks, name):
     if torch.__version__ < "2.13":
         pytest.skip("an older fully_shard may not recover from an error")
     ranks(world_size(name), _any_layout, name)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import sys
 import warnings
@@ -21,7 +22,7 @@ from fsdp_clip import GradClipper, mark_sharded, mark_tied, validate
 
 from ...integrations.faults import listen
 from ...support.harness import run_ranks
-from ...support.layouts import WORLD_SIZE, build, mesh_of, shard, start, world_size
+from ...support.layouts import TYPICAL, build, mesh_of, shard, start, world_size
 from ...support.oracle import local
 from ...support.training import bits
 from ...support.watch import Watch
@@ -48,6 +49,16 @@ def drift_in(model, **options):
     return names, [rank for each in incidents for rank in each.explanation.suspect_ranks]
 
 
+def drift_by_validate(model, **options):
+    """The same from `validate` alone, which needs no hundred steps."""
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param)
+    problems = "\n".join(validate(model, **options).problems)
+    found = re.findall(r"^(\S+): the copies .* suspect ranks (\[.*?\])", problems, re.MULTILINE)
+    suspects = {rank for _, ranks in found for rank in json.loads(ranks)}
+    return [name for name, _ in found], sorted(suspects)
+
+
 def spoil(tensor, on_ranks, change=lambda values: values[-1:].add_(0.01)):
     if dist.get_rank() in on_ranks:
         change(local(tensor).detach().view(-1))
@@ -69,11 +80,11 @@ def _sound(device, name, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, torch.bfloat16) for name in WORLD_SIZE if WORLD_SIZE[name] < 8),
-        *((name, torch.float32) for name in ("ddp", "hsdp-tp", "pipeline-fsdp2-tp")),
+        *((name, torch.bfloat16) for name in TYPICAL),
+        ("ddp", torch.float32),
     ],
 )
-def test_sound_replicas_have_not_drifted(ranks, name, dtype):
+def test_healthy_replicas_have_not_drifted(ranks, name, dtype):
     ranks(world_size(name), _sound, name, dtype)
 
 
@@ -141,7 +152,7 @@ def _kinds_of_damage(device):
         model = nn.ParameterList(torch.randn(5000, dtype=dtype).to(device) for _ in range(count))
         for index, on_ranks, change in faults:
             spoil(model[index], on_ranks, change)
-        return drift_in(model, process_group=dist.group.WORLD)
+        return drift_by_validate(model, process_group=dist.group.WORLD)
 
     def moved_by(share):
         return lambda values: values.add_(values.flip(0), alpha=share)

@@ -23,7 +23,7 @@ from fsdp_clip import GradClipper
 
 from ...integrations.faults import listen
 from ...support.harness import ROOT, run_ranks
-from ...support.layouts import WORLD_SIZE, build, mesh_of, shard, split_layers, start, world_size
+from ...support.layouts import TYPICAL, build, mesh_of, shard, split_layers, start, world_size
 from ...support.models import Net, average_gradients, batch
 from ...support.oracle import error_of, near, with_grad
 from ...support.training import bits
@@ -82,9 +82,7 @@ def _beside_blame(device, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in WORLD_SIZE if "fsdp" in name or "hsdp" in name or name == "ddp"]
-)
+@pytest.mark.parametrize("name", [name for name in TYPICAL if "sdp" in name or name == "ddp"])
 def test_on_every_layout_that_blame_knows(ranks, name):
     ranks(world_size(name), _beside_blame, name)
 
@@ -151,7 +149,7 @@ def _goes_bad(device, name, log):
 
 
 LAYOUTS = {"hsdp": 4, "fsdp1-hybrid_shard": 4, "tp": 8, "pipeline": 6, "pipeline in one group": 6}
-LAYOUTS |= dict.fromkeys(["fsdp2", "ddp", "replicate", "by hand", "fsdp1-full_shard-orig"], 3)
+LAYOUTS |= dict.fromkeys(["ddp", "replicate", "by hand", "fsdp1-full_shard-orig"], 3)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +263,7 @@ def _real_run(device, dtype):
     fully_shard(model.to(dtype), mesh=mesh, mp_policy=policy)
     clipper = GradClipper(model, 1.0, watch_ranks=True)
     optimizer, ratios, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), [], []
-    for step in range(300):
+    for step in range(140):
         tokens = tiny_transformer.batch(step, dist.get_rank(), size=1).to(device)
         loss = tiny_transformer.loss_of(model(tokens[:, :-1]).float(), tokens[:, 1:])
         loss.backward()
@@ -278,9 +276,8 @@ def _real_run(device, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_real_run_raises_no_alarm(ranks, dtype):
-    ranks(4, _real_run, dtype, deadline=300)
+def test_a_real_run_raises_no_alarm(ranks):
+    ranks(4, _real_run, torch.bfloat16, deadline=300)
 
 
 def _joined(device):

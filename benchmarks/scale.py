@@ -57,7 +57,7 @@ def time_calls(world, layers, rounds, log):
     blaming = GradClipper(model, 1.0, incident_log=log, on_skip=incidents.append, blame=True)
     calls = {
         "torch's clip": (1.0, lambda: torch.nn.utils.clip_grad_norm_(params, 1.0).full_tensor()),
-        "sound step": (1.0, clipper.clip_),
+        "normal step": (1.0, clipper.clip_),
         "reported skip": (math.nan, clipper.clip_),
         "skip with blame": (math.nan, blaming.clip_),
     }

@@ -160,5 +160,5 @@ def _two_backends(device):
     assert clip_grad_norm_(job.model, 1.0, process_group=group).item() == near(job.true_norm())
 
 
-def test_stages_on_unlike_devices_meet_in_one_backend(gpu_ranks):
+def test_stages_on_different_devices_meet_in_one_backend(gpu_ranks):
     gpu_ranks(3, _two_backends)

@@ -141,7 +141,7 @@ def test_replicas_may_differ_by_noise_and_by_nothing_else(ranks):
     ranks(2, _replicas)
 
 
-def _unlike_lists(device):
+def _different_lists(device):
     job = build("fsdp2", device).backward()
     params, bias = list(job.model.parameters()), job.model.head.bias
     bias.grad.zero_()  # so that the norm is right with it and without it
@@ -153,8 +153,8 @@ def _unlike_lists(device):
     assert output.verdicts == ["unsure"] and "other gradients on one mesh" in output.text
 
 
-def test_a_right_norm_is_not_ok_if_the_ranks_of_a_mesh_pass_unlike_lists(ranks):
-    ranks(2, _unlike_lists)
+def test_a_right_norm_is_not_ok_if_the_ranks_of_a_mesh_pass_different_lists(ranks):
+    ranks(2, _different_lists)
 
 
 def _stages_that_start_alike(device):

@@ -58,7 +58,7 @@ def test_mixed_meshes_crash_torch_and_the_audit_says_why_first():
 
 
 @pytest.mark.parametrize("setup", ["fully_shard", "fsdp1-method", "ddp", "bf16"])
-def test_a_sound_run_raises_no_alarm_and_keeps_its_weights(setup):
+def test_a_normal_run_raises_no_alarm_and_keeps_its_weights(setup):
     audited = Run(AUDITED, setup)
     assert audited.ranks == Run(PLAIN, setup).ranks
     assert audited.verdicts == ["ok"] * 3

@@ -109,7 +109,7 @@ These parameters are FSDP1 shards, but no FullyShardedDataParallel module of thi
 
 def _an_empty_list_for_several_models(device, groups):
     mesh = mesh_of(device, replicate=2, shard=2)
-    other = {"process_group": mesh.get_group("shard")} if groups == "unlike" else {}
+    other = {"process_group": mesh.get_group("shard")} if groups == "different" else {}
     critic = FSDP(nn.Linear(2, 2).to(device), device_id=device, use_orig_params=True, **other)
     actor = FSDP(nn.Linear(1, 1, False, device), device_id=device, use_orig_params=True)
     actor(torch.full((1,), 3.0, device=device)).backward()
@@ -121,7 +121,7 @@ def _an_empty_list_for_several_models(device, groups):
         assert "any of several models" in error_of(ValueError, clip_grad_norm_, params, 1.0)
 
 
-@pytest.mark.parametrize("groups", ["alike", "unlike"])
+@pytest.mark.parametrize("groups", ["alike", "different"])
 def test_a_rank_with_an_empty_list_joins_or_raises(ranks, groups):
     ranks(4, _an_empty_list_for_several_models, groups)
 

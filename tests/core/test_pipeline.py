@@ -31,7 +31,7 @@ def test_an_inf_in_one_stage_raises_on_all(ranks):
     ranks(4, _inf_in_one_stage)
 
 
-def _unlike_stages(device):
+def _different_stages(device):
     rank, stages = dist.get_rank(), dist.group.WORLD
     parts = [nn.Linear(1, 1, bias=False, device=device) for _ in range((2, 1, 0, 1)[rank])]
     for part in parts:
@@ -51,7 +51,7 @@ def _unlike_stages(device):
 
 
 def test_several_parts_an_empty_stage_and_a_frozen_one(ranks):
-    ranks(4, _unlike_stages)
+    ranks(4, _different_stages)
 
 
 def _one_stage_in_float64(device):
@@ -61,7 +61,7 @@ def _one_stage_in_float64(device):
     return device.type, norm.item()
 
 
-def test_stages_of_unlike_dtypes_agree(ranks):
+def test_stages_of_different_dtypes_agree(ranks):
     (kind, first), (_, second) = ranks(2, _one_stage_in_float64)
     assert second == pytest.approx(math.sqrt(2), rel=1e-15, abs=0)
     # Only a host sync could tell an accelerator's float32 stage of the other one.

@@ -228,7 +228,7 @@ def test_validate_does_not_share_the_readers_blind_spots(ranks):
     assert ranks(4, _blind_reader)[0][0].startswith("layers.0.down.bias: it has a gradient, but")
 
 
-def _unlike_norms(device):
+def _different_norms(device):
     job = build("hsdp", device).backward()
     if dist.get_rank() >= 2:
         job.model.gain.grad.mul_(5)
@@ -236,4 +236,4 @@ def _unlike_norms(device):
 
 
 def test_validate_names_ranks_whose_norms_differ(ranks):
-    assert "on rank 0, but" in ranks(4, _unlike_norms)[0][-1]
+    assert "on rank 0, but" in ranks(4, _different_norms)[0][-1]

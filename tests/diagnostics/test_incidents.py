@@ -34,7 +34,7 @@ from ..support.simulation import sharded, simulate
 from ..support.training import bits, poison
 from ..support.watch import Watch
 
-LIMIT = 20.0  # sound norms are below 3
+LIMIT = 20.0  # normal norms are below 3
 
 
 class Fault:
@@ -467,7 +467,7 @@ def _syncs(_):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot fake a collective")
-def test_on_skip_adds_one_sync_to_a_sound_step():
+def test_on_skip_adds_one_sync_to_a_normal_step():
     assert run_ranks(1, _syncs, backend=None) == [[(0, 1), (1, 1), (1, 1)]]
 
 

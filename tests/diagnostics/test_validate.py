@@ -1,4 +1,4 @@
-"""Planted faults. test_layouts.py and test_route.py show that sound layouts pass."""
+"""Planted faults. test_layouts.py and test_route.py show that normal layouts pass."""
 
 import math
 import sys
@@ -104,8 +104,19 @@ def _wrong_weights(device):
     return report
 
 
-def test_the_reference_does_not_trust_the_engine(ranks):
+def test_the_reference_does_not_trust_the_core(ranks):
     assert _problems(ranks(2, _wrong_weights)).startswith("The norm is")
+
+
+def _other_orders(device):
+    job = build("fsdp2", device).backward()
+    for order in (1, 3, math.inf):
+        report = validate(job.model, order)
+        assert report.ok and report.reference_norm == near(job.true_norm(order))
+
+
+def test_the_reference_adds_up_shards_in_other_orders(ranks):
+    ranks(2, _other_orders)
 
 
 def _plain_replicas(device):
@@ -119,7 +130,7 @@ def test_plain_tensors_are_compared_across_the_group_or_else_the_world(ranks):
     assert _problems(ranks(4, _plain_replicas)).startswith("parameters[0]: replicas differ")
 
 
-def _unlike_numbers_of_experts(device):
+def _different_numbers_of_experts(device):
     shared = nn.Linear(1, 1, device=device)  # first, so that the ranks draw the same weights
     torch.manual_seed(dist.get_rank())
     experts = nn.ModuleList(nn.Linear(1, 1, device=device) for _ in range(1 + dist.get_rank()))
@@ -133,8 +144,8 @@ def _unlike_numbers_of_experts(device):
     assert {name for name, _ in watch.collectives} == {"allreduce", "allgather_base"}
 
 
-def test_ranks_may_hold_unlike_numbers_of_experts(ranks):
-    ranks(2, _unlike_numbers_of_experts)
+def test_ranks_may_hold_different_numbers_of_experts(ranks):
+    ranks(2, _different_numbers_of_experts)
 
 
 def test_without_a_process_group(device):
@@ -189,7 +200,7 @@ def test_a_gradient_of_256_mib_is_read_in_blocks_with_two_random_draws(dtype, sh
 
 def _differs_in_one_block(device):
     grad = torch.ones(3, 2**20 + 5, device=device)
-    # Equal gradients may lie unlike in memory.
+    # Equal gradients may lie differently in memory.
     param = with_grad(grad.T.contiguous().T if dist.get_rank() else grad)
     assert validate(param).ok
     param.grad[2, -1 - dist.get_rank()] = -1
@@ -264,15 +275,15 @@ def _one_stage_names_no_group(device):
     return validate(param, pp_mesh=mesh["pp"])
 
 
-def test_a_stage_that_names_no_group_is_compared_through_the_others(ranks):
+def test_a_stage_without_a_group_is_compared_through_the_others(ranks):
     reports = ranks(4, _one_stage_names_no_group)
     assert reports[0].ranks == [0, 1, 2, 3] and "between ranks 2 and 3" in _problems(reports)
 
 
-def _unlike_lists(device):
+def _different_lists(device):
     params = list(build("fsdp2", device).backward().model.parameters())
     return validate(params[dist.get_rank() :])
 
 
-def test_lists_of_unlike_lengths_are_reported_and_hang_nobody(ranks):
-    assert "different lists" in _problems(ranks(2, _unlike_lists))
+def test_lists_of_different_lengths_are_reported_and_hang_nobody(ranks):
+    assert "different lists" in _problems(ranks(2, _different_lists))

@@ -29,7 +29,7 @@ def _sequence_parallel(device):
 
 
 def _fault_on_one_rank(job, clipper, culprit, fault):
-    """Returns the collectives of that step. The next is sound, and must be the twin's first."""
+    """Returns the collectives of that step. The next is normal, and must be the twin's first."""
     optimizer, weights = torch.optim.SGD(job.model.parameters(), 0.1), bits(job.model)
     job.backward()
     if dist.get_rank() == culprit:
@@ -123,7 +123,7 @@ def _pipelines(device):
     _assert_refused(job, GradClipper(job.model, 0.3, **job.options), reached=2)
 
 
-def test_a_forgotten_pp_mesh_and_a_stage_that_names_no_group_raise_on_every_rank(ranks):
+def test_a_forgotten_pp_mesh_and_a_stage_without_a_group_raise_on_every_rank(ranks):
     ranks(4, _pipelines, deadline=40)
 
 

@@ -125,7 +125,7 @@ def _own_counts(_):
     assert "4 steps in a row" in error_of(RuntimeError, pair.step, critic=math.nan)
 
 
-def test_one_models_sound_steps_do_not_hide_the_others_skips():
+def test_one_models_normal_steps_do_not_hide_the_others_skips():
     alone(_own_counts)
 
 

@@ -113,10 +113,10 @@ def _sam(device):
         return task
 
     logging.disable()
-    bad, sound = samples(1)[4], samples(1)[0]
-    assert bits(fit(TwoSteps, GradClipCallback(0), [sound])) == bits(Regression())
-    ours = fit(TwoPasses, GradClipCallback(0), [bad, sound, bad])
-    assert_same_weights(ours, fit(TwoPasses, None, [sound], max_steps=1))
+    bad, normal = samples(1)[4], samples(1)[0]
+    assert bits(fit(TwoSteps, GradClipCallback(0), [normal])) == bits(Regression())
+    ours = fit(TwoPasses, GradClipCallback(0), [bad, normal, bad])
+    assert_same_weights(ours, fit(TwoPasses, None, [normal], max_steps=1))
 
 
 def test_sam_is_refused_under_lightning_with_its_weights_in_place():

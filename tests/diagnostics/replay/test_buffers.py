@@ -169,7 +169,7 @@ def test_a_constant_is_never_written_to(kind, size):
     assert model.state is constant and (version is None or constant._version == version)
 
 
-def test_a_sound_step_reads_no_large_constant_and_copies_the_small_ones_at_once():
+def test_a_normal_step_reads_no_large_constant_and_copies_the_small_ones_at_once():
     norms = (nn.BatchNorm1d(2) for _ in range(20))
     model = nn.Sequential(Stateful(torch.zeros(LARGE), UPDATES["constant"]), *norms)
     clipper, data = GradClipper(model, 1.0), torch.randn(3, 2)

@@ -217,7 +217,7 @@ def test_a_lazy_model():
 
 def _raises(device, layout):
     options = {"max_norm": ZClip(warmup_steps=1), "blame": True, "scaled": True, "skip_above": 50.0}
-    run, sound = Run(device, layout, **options), Run(device, layout, **options)
+    run, normal = Run(device, layout, **options), Run(device, layout, **options)
     places = ["between", "forward", "backward"]
     if isinstance(run.model, FSDPModule) and not hasattr(run.model, "reset_iter_state"):
         places.remove("backward")
@@ -232,14 +232,14 @@ def _raises(device, layout):
         assert not any("_call_impl" in vars(module) for module in run.model.modules())
 
         if layout == "ddp" and (where, micro_batch) == ("between", MICRO_BATCHES - 1):
-            sound.model(batch(0, 0).to(device))  # after which DDP syncs even under no_sync
-        for buffer in (*run.model.buffers(), *sound.model.buffers()):
+            normal.model(batch(0, 0).to(device))  # after which DDP syncs even under no_sync
+        for buffer in (*run.model.buffers(), *normal.model.buffers()):
             buffer.zero_()
         torch.manual_seed(0)
         result = run.closure_step(step)
         torch.manual_seed(0)
-        sound.plain_step(step)
-        assert not result.incidents and run.everything() == sound.everything()
+        normal.plain_step(step)
+        assert not result.incidents and run.everything() == normal.everything()
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1-orig", "fsdp2-bf16"])

@@ -19,7 +19,7 @@ from ..test_traffic import BYTES_A_RANK, Traffic
 from .jobs import traces_of
 
 
-def _sound_step(device, name):
+def _normal_step(device, name):
     if device.type == "cpu":
         pose_as_accelerator()
     job = build(name, device)
@@ -47,8 +47,8 @@ def _sound_step(device, name):
 
 
 @pytest.mark.parametrize("name", ["fsdp2", "hsdp", "ddp", "fsdp1-full_shard", "pipeline-fsdp2"])
-def test_a_sound_step_has_one_sync_the_collectives_of_skip_and_no_probes(ranks, name):
-    ranks(world_size(name), _sound_step, name)
+def test_a_normal_step_has_one_sync_the_collectives_of_skip_and_no_probes(ranks, name):
+    ranks(world_size(name), _normal_step, name)
 
 
 def _syncs_of_a_repeated_fault(_, depth, micro_batches):

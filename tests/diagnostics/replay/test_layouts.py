@@ -28,12 +28,12 @@ from .jobs import WORLDS, BusyBlock, Failure, Fault, Run, Switch, fail_after, pl
 PHASES = "forward", "backward"
 
 
-def _compare(run, sound, faults, steps):
-    """`run` meets faults that vanish, and must end each step as `sound` does without a closure."""
+def _compare(run, normal, faults, steps):
+    """`run` meets faults that vanish, and must end each step as `normal` does without a closure."""
     wanted = []
     for step in range(steps):
-        result = sound.plain_step(step)
-        wanted.append((sound.everything(), result.metrics()))
+        result = normal.plain_step(step)
+        wanted.append((normal.everything(), result.metrics()))
     torch.manual_seed(run.data_rank)
     for step in range(steps):
         fault = faults.get(step)
@@ -47,10 +47,10 @@ def _compare(run, sound, faults, steps):
 
 
 def _vanishes_and_repeats(device, layout, blocks):
-    run, sound = Run(device, layout, blocks), Run(device, layout, blocks)
+    run, normal = Run(device, layout, blocks), Run(device, layout, blocks)
     first = 1 if layout == "ddp" else 0
     faults = {step: Fault(phase, False) for step, phase in enumerate(PHASES, first)}
-    _compare(run, sound, faults, steps=4)
+    _compare(run, normal, faults, steps=4)
 
     graphs, traces = counters["stats"]["unique_graphs"], traces_of(run.model)
     name = "layers.1" if blocks.startswith("compiled") else "layers.1.up"
@@ -250,7 +250,7 @@ def test_all_replicas_run_again_for_a_fault_in_one(ranks, layout):
 
 
 def _before_the_all_reduce(device):
-    """The other rank sees a sound input of `down` turn into NaN, and must not be believed."""
+    """The other rank sees a normal input of `down` turn into NaN, and must not be believed."""
     run = Run(device, "tp")
     block = run.model.layers[1]
     block.requires_grad_(False)

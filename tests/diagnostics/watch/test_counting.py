@@ -29,7 +29,7 @@ def named_by_us(stream, peer_sets):
 
 
 def random_sets(rng, world):
-    """Of unlike sizes, interleaved, and with some ranks outside the model."""
+    """Of different sizes, interleaved, and with some ranks outside the model."""
     places = [rng.choice([None, 0, 0, 0, 1, 1, 2]) for _ in range(world)]
     sets = [[rank for rank, place in enumerate(places) if place == each] for each in range(3)]
     return [own for own in sets if own]
@@ -119,13 +119,13 @@ STREAMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("world", [3, 4, 8, 64, 4096])
 @pytest.mark.parametrize("kind", STREAMS)
-def test_sound_ranks_raise_no_alarm(kind, world):
+def test_normal_ranks_raise_no_alarm(kind, world):
     torch.manual_seed(world)
     stream = STREAMS[kind]((600 if world == 4096 else 2000, world))
     assert named_by_us(stream, [range(world)]) == {}
 
 
-def test_stages_with_unlike_norms_raise_no_alarm():
+def test_stages_with_different_norms_raise_no_alarm():
     torch.manual_seed(0)
     stream = wandering((400, 4096)) * 3 ** (torch.arange(4096) % 8)
     assert named_by_us(stream, [range(first, 4096, 8) for first in range(8)]) == {}
@@ -133,7 +133,7 @@ def test_stages_with_unlike_norms_raise_no_alarm():
 
 @pytest.mark.parametrize("world", [3, 4, 64, 4096])
 @pytest.mark.parametrize("factor", [0, 2.5])
-def test_a_bad_rank_is_named_once_and_again_after_a_sound_block(world, factor):
+def test_a_bad_rank_is_named_once_and_again_after_a_normal_block(world, factor):
     torch.manual_seed(0)
     stream = STREAMS["narrow"]((120, world))
     stream[20:80, 2] *= factor

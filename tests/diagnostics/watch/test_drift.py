@@ -64,7 +64,7 @@ def spoil(tensor, on_ranks, change=lambda values: values[-1:].add_(0.01)):
         change(local(tensor).detach().view(-1))
 
 
-def _sound(device, name, dtype):
+def _normal(device, name, dtype):
     torch.set_default_dtype(dtype)
     job = build(name, device)
     trained = list(job.model.parameters())
@@ -85,7 +85,7 @@ def _sound(device, name, dtype):
     ],
 )
 def test_healthy_replicas_have_not_drifted(ranks, name, dtype):
-    ranks(world_size(name), _sound, name, dtype)
+    ranks(world_size(name), _normal, name, dtype)
 
 
 def _planted(device, name, parameter, culprit):
@@ -203,7 +203,7 @@ def test_experts_are_compared_with_their_own_replicas_and_frozen_weights_not_at_
     assert ranks(4, _meant_to_differ) == [(["expert.weight"], [1, 3])] * 4
 
 
-def _tied_and_cut_unlike(device):
+def _tied_and_cut_differently(device):
     mesh = mesh_of(device, pp=2, dp=2)
     layer, stage = nn.Linear(4, 4, bias=False).to(device), mesh["pp"].get_local_rank()
     mark_tied(layer, mesh["pp"])
@@ -217,11 +217,11 @@ def _tied_and_cut_unlike(device):
 
 
 def test_a_tied_weight_that_the_stages_shard_differently(ranks):
-    assert ranks(4, _tied_and_cut_unlike) == [(["embed.weight"], [0, 1, 2, 3])] * 4
+    assert ranks(4, _tied_and_cut_differently) == [(["embed.weight"], [0, 1, 2, 3])] * 4
 
 
 def _uneven_tp_under_fsdp1(device):
-    """The flat parameters differ in length, so they cut the replicated layer at unlike places."""
+    """The flat parameters differ in length, so they cut the replicated layer at different places."""
     mesh = mesh_of(device, dp=2, tp=2)
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(5, 5)).to(device)
     parallelize_module(model[0], mesh["tp"], ColwiseParallel())
@@ -232,7 +232,7 @@ def _uneven_tp_under_fsdp1(device):
     return drift_in(model, process_group=dist.group.WORLD)
 
 
-def test_equal_copies_in_unlike_shards_have_not_drifted(ranks):
+def test_equal_copies_in_different_shards_have_not_drifted(ranks):
     assert ranks(4, _uneven_tp_under_fsdp1) == [([], [])] * 4
 
 
@@ -299,7 +299,7 @@ def _only_some_pass_a_weight_with_copies(device):
     return validate([layer.up.weight, *extra], process_group=dist.group.WORLD).problems
 
 
-def test_unlike_lists_hang_nobody_in_the_comparison_of_weights(ranks):
+def test_different_lists_hang_nobody_in_the_comparison_of_weights(ranks):
     for (problem,) in ranks(4, _only_some_pass_a_weight_with_copies, deadline=30):
         assert "different lists" in problem
 

@@ -209,7 +209,7 @@ def test_ranks_outside_the_model_are_0_and_hear_nothing(ranks):
 
 
 def _uneven_reach(device):
-    """The first stage names no group with its ranks along `other`, and the second one does."""
+    """The first stage has no group with its ranks along `other`, and the second one has."""
     mesh = mesh_of(device, pp=2, other=2, dp=3)
     own = mesh["other", "dp"] if mesh["pp"].get_local_rank() else mesh["dp"]
     model = fully_shard(nn.Linear(3, 3).to(device), mesh=own)

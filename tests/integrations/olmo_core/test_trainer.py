@@ -53,7 +53,7 @@ def assert_same_weights(ours, theirs):
     torch.testing.assert_close(ours.weights(), theirs.weights(), rtol=0, atol=1e-5)
 
 
-def _sound(device, folder, layout, kind):
+def _normal(device, folder, layout, kind):
     clip = GradClipCallback(track="layers", track_weights=True)
     theirs = make(device, folder, layout, kind)
     start = theirs.weights()
@@ -75,8 +75,8 @@ def _sound(device, folder, layout, kind):
 
 @pytest.mark.parametrize("kind", ["adamw", "skipping"])
 @pytest.mark.parametrize("layout", WORLDS)
-def test_a_sound_run_ends_with_olmos_own_weights(layout, kind, tmp_path):
-    run_ranks(WORLDS[layout], _sound, tmp_path, layout, kind)
+def test_a_normal_run_ends_with_olmos_own_weights(layout, kind, tmp_path):
+    run_ranks(WORLDS[layout], _normal, tmp_path, layout, kind)
 
 
 def _faulty(device, folder, layout, kind):

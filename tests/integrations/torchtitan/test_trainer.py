@@ -37,7 +37,7 @@ def assert_same_weights(ours, theirs):
     torch.testing.assert_close(ours.weights(), theirs.weights(), rtol=0, atol=1e-5)
 
 
-def _sound(_, layout, folder):
+def _normal(_, layout, folder):
     guard = {"track": "layers", "track_weights": True}
     theirs = Run(config_for(folder, layout, steps=3))
     start = theirs.weights()
@@ -56,8 +56,8 @@ def _sound(_, layout, folder):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_sound_run_ends_with_torchtitans_own_weights(layout, tmp_path):
-    run_ranks(LAYOUTS[layout][0], _sound, layout, tmp_path)
+def test_a_normal_run_ends_with_torchtitans_own_weights(layout, tmp_path):
+    run_ranks(LAYOUTS[layout][0], _normal, layout, tmp_path)
 
 
 def _faulty(_, layout, fused, folder):

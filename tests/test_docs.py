@@ -130,7 +130,7 @@ def tokens(device, _):
     by_rank = [[batch(0, 0), batch(1, 0)[:1]], [batch(0, 1)[:2], batch(1, 1)]]
     names = {"model": job.model, "device": device, "micro_batches": by_rank[dist.get_rank()]}
     names["summed_loss"] = lambda rows: job.model(rows) * rows[:, 1:].numel()
-    names["dp_group"] = dist.group.WORLD
+    names |= {"optimizer": torch.optim.SGD(job.model.parameters()), "dp_group": dist.group.WORLD}
     yield names
     job.twins[0](torch.cat(by_rank[0] + by_rank[1])).backward()
     assert names["norm"].item() == near(job.true_norm())

@@ -71,7 +71,7 @@ class Watch:
             return None
         self._drifted.update(drift.weight for drift in drifts)
         names = list(dict.fromkeys(drift.name for drift in drifts))
-        # Those of one lot share their suspects, and there may be thousands of both.
+        # Those of one bucket share their suspects, and there may be thousands of both.
         ranks = frozenset().union(*{drift.suspects for drift in drifts})
         suspects = dict.fromkeys(ranks, "No majority of the copies agrees with its own.")
         return Alarm("drift", suspects, names)

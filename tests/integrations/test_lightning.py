@@ -149,14 +149,14 @@ def test_groups_and_incidents(tmp_path, strategy):
     assert line["origin"] == "model.head.bias"
 
 
-class Sound(Task):
+class Healthy(Task):
     """Its data has no NaN."""
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(samples(2)[:8] * 3)
 
 
-class HeadOnly(Sound):
+class HeadOnly(Healthy):
     def configure_optimizers(self):
         return torch.optim.SGD(self.model.head.parameters(), lr=0.5)
 
@@ -174,7 +174,7 @@ def test_only_what_the_optimizer_holds_is_measured(strategy):
     run_ranks(1 if strategy == "auto" else 2, _head_only, strategy)
 
 
-class SometimesIdle(Sound):
+class SometimesIdle(Healthy):
     def training_step(self, batch, index):
         return None if index in (3, 4) else super().training_step(batch, index)
 

@@ -260,7 +260,7 @@ def _experts_beside_fsdp1(device, by_hand, idle_expert=None):
 @layout("pipeline-fsdp2-tied", 4, dp=2, tied=True)
 @layout("pipeline-fsdp2-tp", 8, dp=2, tp=2)
 def _pipeline(device, dp=1, tp=1, empty=None, tied=False):
-    """Unlike stages, each with a loss of its own. examples/pipeline.py has a real schedule."""
+    """Different stages, each with a loss of its own. examples/pipeline.py has a real schedule."""
     depth = dist.get_world_size() // dp // tp
     mesh = mesh_of(device, pp=depth, dp=dp, tp=tp)
     stage = mesh["pp"].get_local_rank()

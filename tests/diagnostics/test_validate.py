@@ -1,4 +1,4 @@
-"""Planted faults. test_layouts.py and test_route.py show that normal layouts pass."""
+"""Planted faults. test_layouts.py and test_route.py show that correct layouts pass."""
 
 import math
 import sys
@@ -265,7 +265,7 @@ def test_a_plain_parameter_that_is_merely_unused_is_no_problem(ranks):
     ranks(2, _unused_beside_shards)
 
 
-def _one_stage_names_no_group(device):
+def _one_stage_without_a_group(device):
     mesh = mesh_of(device, pp=2, dp=2)
     param = with_grad(torch.ones(2, device=device))
     if mesh["pp"].get_local_rank():
@@ -276,7 +276,7 @@ def _one_stage_names_no_group(device):
 
 
 def test_a_stage_without_a_group_is_compared_through_the_others(ranks):
-    reports = ranks(4, _one_stage_names_no_group)
+    reports = ranks(4, _one_stage_without_a_group)
     assert reports[0].ranks == [0, 1, 2, 3] and "between ranks 2 and 3" in _problems(reports)
 
 

@@ -255,7 +255,6 @@ def _each_name(device, layout, fields, with_features):
     return refused, tried
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "world", "fields", "with_features", "some_names"),
     [

@@ -22,7 +22,7 @@ from ...support.watch import Watch
 from ..test_traffic import BYTES_A_PARAMETER, BYTES_A_RANK, Traffic, Wide, needs_fake_ranks
 
 
-def _beside_skip(device, name, steps):
+def _beside_skip(device, name):
     if device.type == "cpu":
         pose_as_accelerator()
     job = build(name, device)
@@ -31,7 +31,7 @@ def _beside_skip(device, name, steps):
     for _ in range(2):  # in the first step, a pipeline's stages compare how far they reach
         with Watch() as skipping:
             plain.clip_(skip=False)
-    for step in range(1, steps + 1):
+    for step in range(1, 122):
         if step in (2, 20):
             job.backward()
         if step == 100 or (step == 1 and "pipeline" in name):
@@ -46,18 +46,9 @@ def _beside_skip(device, name, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "steps"),
-    [
-        ("ddp", 121),
-        ("fsdp2", 121),
-        ("hsdp", 21),
-        ("fsdp1-hybrid_shard", 21),
-        ("pipeline-fsdp2", 21),
-    ],
-)
-def test_the_collectives_of_skip_and_one_sync_in_20(ranks, name, steps):
-    ranks(world_size(name), _beside_skip, name, steps)
+@pytest.mark.parametrize("name", ["fsdp2", "hsdp", "ddp", "fsdp1-hybrid_shard", "pipeline-fsdp2"])
+def test_the_collectives_of_skip_and_one_sync_in_20(ranks, name):
+    ranks(world_size(name), _beside_skip, name)
 
 
 def _one_of_many(_, world, parameters):

@@ -6,7 +6,6 @@ import re
 import socket
 import sys
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -29,19 +28,13 @@ from ...support.training import bits
 from ...support.watch import Watch
 
 
-def last_incidents(clipper, steps=100):
+def hundred_clips(clipper):
     """The incidents of the last. Those before it have none."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "blame=True can name no rank")
-        *before, last = [clipper.clip_().incidents for _ in range(steps)]
+        *before, last = [clipper.clip_().incidents for _ in range(100)]
     assert not any(before)
     return last
-
-
-def compared_after(steps, clipper):
-    """The same without the wait. Other tests hold the watch to every 100th step."""
-    with mock.patch("fsdp_clip._diagnostics.watch._STEPS_TO_A_COMPARISON", steps):
-        return last_incidents(clipper, steps)
 
 
 def drift_in(model, **options):
@@ -50,14 +43,14 @@ def drift_in(model, **options):
         if param.requires_grad and param.grad is None:
             param.grad = torch.zeros_like(param)
     problems = [line for line in validate(model, **options).problems if "drifted apart" in line]
-    incidents = compared_after(2, GradClipper(model, math.inf, watch_ranks=True, **options))
+    incidents = hundred_clips(GradClipper(model, math.inf, watch_ranks=True, **options))
     names = [name for each in incidents for name in each.explanation.drifted]
     assert {line.partition(":")[0] for line in problems} == set(names)
     return names, [rank for each in incidents for rank in each.explanation.suspect_ranks]
 
 
 def drift_by_validate(model, **options):
-    """The same from `validate` alone, without a clipper."""
+    """The same from `validate` alone, which needs no hundred steps."""
     for param in model.parameters():
         param.grad = torch.zeros_like(param)
     problems = "\n".join(validate(model, **options).problems)
@@ -80,7 +73,7 @@ def _normal(device, name, dtype):
         job.backward(step)
         if optimizer:
             optimizer.step()
-    assert compared_after(20, GradClipper(job.model, 1.0, watch_ranks=True, **job.options)) == []
+    assert hundred_clips(GradClipper(job.model, 1.0, watch_ranks=True, **job.options)) == []
 
 
 @pytest.mark.slow
@@ -291,7 +284,7 @@ def _spoilt_by_the_optimizer(device):
     for _ in range(99):
         clipper.clip_()
     optimizer.register_step_post_hook(lambda *_: spoil(model.module.bias, [1]))
-    for incidents in (clipper.step(optimizer).incidents, last_incidents(clipper)):
+    for incidents in (clipper.step(optimizer).incidents, hundred_clips(clipper)):
         steps += [each.step for each in incidents]
     return steps
 
@@ -345,7 +338,7 @@ def _peak_memory(_):
     spoil(model["large"], [1], lambda values: values[-64:].neg_())
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     clipper = GradClipper(model, 1.0, watch_ranks=True, process_group=dist.group.WORLD)
-    assert last_incidents(clipper)[0].explanation.drifted == ["large"]
+    assert hundred_clips(clipper)[0].explanation.drifted == ["large"]
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 

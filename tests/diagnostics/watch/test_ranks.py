@@ -121,8 +121,7 @@ def _goes_bad(device, name, log):
     optimizer = torch.optim.SGD(job.model.parameters(), lr=1e-3, foreach=False)
     culprits = [6, 7] if name == "tp" else [dist.get_world_size() - 1]
     incidents, stream = [], []
-    steps = 40 if name == "ddp" else 20  # a second block must not name the rank again
-    for step in range(1, steps + 1):
+    for step in range(1, 41):
         factor = 1.0
         if rank in culprits:
             factor = {7: math.nan}.get(step, 0.0 if "fsdp1" in name else 2.0)

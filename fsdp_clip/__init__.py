@@ -9,7 +9,7 @@ from ._guard.clipper import GradClipper
 from ._guard.rules import AdaGC, AutoClip, Rule, Sigmas, ZClip
 from ._guard.step import ClipResult
 from ._marks import mark_sharded, mark_tied
-from ._reports import Explanation, Incident, ValidationReport
+from ._reports import Diverged, Explanation, Incident, ValidationReport
 
 __version__ = "0.2.0"
 
@@ -17,6 +17,7 @@ __all__ = [
     "AdaGC",
     "AutoClip",
     "ClipResult",
+    "Diverged",
     "Explanation",
     "GradClipper",
     "Incident",
@@ -55,7 +56,8 @@ else:
 
 def _blank(name: str) -> object:
     """An empty object of a public class. Pickles call this, so it must keep its name and place."""
-    return object.__new__(_pickles.CLASSES[name])
+    kind: _typing.Any = _pickles.CLASSES[name]
+    return kind.__new__(kind)
 
 
 _pickles.register(_blank)

@@ -20,10 +20,10 @@ from ._guard.clipper import GradClipper
 from ._guard.rules import ZCLIP_STATISTICS, AdaGC, AutoClip, Rule, Sigmas, ZClip
 from ._guard.state import COUNTS
 from ._guard.step import ByLabel, ClipResult
-from ._reports import Explanation, Incident, ValidationReport
+from ._reports import Diverged, Explanation, Incident, ValidationReport
 
 _RULES = Rule, AdaGC, AutoClip, Sigmas, ZClip
-_REPORTS = ClipResult, Explanation, Incident, ValidationReport
+_REPORTS = ClipResult, Diverged, Explanation, Incident, ValidationReport
 CLASSES: dict[str, type] = {kind.__name__: kind for kind in (GradClipper, *_RULES, *_REPORTS)}
 
 
@@ -32,6 +32,8 @@ def register(blank: Callable[[str], object]) -> None:
 
     def reduce(value: Any) -> tuple[Any, ...]:
         state = value.__getstate__() if isinstance(value, GradClipper) else vars(value)
+        if isinstance(value, Diverged):
+            state = {"args": value.args, **state}
         return blank, (type(value).__name__,), state
 
     for kind in CLASSES.values():

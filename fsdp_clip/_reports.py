@@ -6,6 +6,7 @@ So the type hints and the pickles of the public classes work without loading the
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -59,9 +60,11 @@ _REASONS = {
     "nonfinite": "a gradient is not finite",
     "overflow": "a gradient overflowed under the loss scale",
     "spike": "its norm of {norm:.4g} is above the limit of {limit:.4g}",
+    "loss": "its loss of {loss:.4g} is not within the limit of {loss_limit:.4g}",
     "requested": "a rank or a rule asked for that",
     "rank": "a rank's own gradient is off, step after step",
     "drift": "copies of a weight differ between ranks",
+    "diverged": "the loss has been high for many steps, and is now {loss:.4g}",
 }
 _REPLAYS = {
     None: "",
@@ -73,28 +76,37 @@ _LONGEST_CONTEXT = 160  # in a printed report
 
 @dataclass
 class Incident:
-    """The report of a bad step or a faulty rank, in plain values. It prints as a few lines."""
+    """The report of a bad step, a faulty rank or a divergence. It prints as a few lines."""
 
-    step: int  # from 1, skips included; `on_skip` may put the loop's own number here for the log
-    reason: str  # "nonfinite", "overflow", "spike" or "requested"; or else "rank" or "drift"
+    step: int  # the call's `step_number`, or else counted from 1 with the skips
+    reason: (
+        str  # "nonfinite", "overflow", "spike", "loss", "requested"; "rank", "drift", "diverged"
+    )
     total_norm: float
     limit: float  # the threshold of `skip_above`, or inf
     explanation: Explanation
-    skipped: bool = True  # False for "rank" and "drift", and for a fault that has vanished
+    skipped: bool = True  # False for the last three reasons, and for a fault that has vanished
     recent_norms: list[float] = field(default_factory=list)  # of the steps before, oldest first
     context: dict[str, Any] = field(default_factory=dict)  # this rank's
     suspect_contexts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
     replay: str | None = None  # "vanished" or "repeated", if a closure has run the step again
+    # These need an option that takes the loss, which is the mean over the ranks.
+    loss: float | None = None
+    loss_limit: float = math.inf  # the threshold of `skip_loss_above`
+    recent_losses: list[float] = field(default_factory=list)  # like `recent_norms`
+    last_good_step: int | None = None  # once the run has diverged
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
         added = {"skipped": True, "recent_norms": [], "context": {}, "suspect_contexts": {}}
-        vars(self).update(added | state)
+        vars(self).update(added | {"recent_losses": []} | state)
 
     def __str__(self) -> str:
         what = "was skipped" if self.skipped else "showed a fault"
-        why = cause_of(self.reason, self.total_norm, self.limit)
+        why = cause_of(self.reason, self.total_norm, self.limit, self.loss, self.loss_limit)
         title = f"Step {self.step} {what} ({self.reason}): {why}.{_REPLAYS[self.replay]}"
-        lines = [title, str(self.explanation)]
+        if self.last_good_step is not None:
+            title += f" The last good step is {self.last_good_step}."
+        lines = list(filter(None, [title, str(self.explanation)]))
         for rank, context in self.suspect_contexts.items():
             text = json.dumps(context, default=str)  # whose escapes keep it on one line
             if len(text) > _LONGEST_CONTEXT:
@@ -103,14 +115,25 @@ class Incident:
         return "\n".join(lines)
 
 
-def cause_of(reason: str, norm: float, limit: float) -> str:
-    return _REASONS[reason].format(norm=norm, limit=limit)
+def cause_of(reason: str, norm: float, limit: float, loss: float | None, loss_limit: float) -> str:
+    return _REASONS[reason].format(norm=norm, limit=limit, loss=loss, loss_limit=loss_limit)
+
+
+class Diverged(RuntimeError):
+    """The run cannot go on. Every rank raises this in the same step, which is not taken.
+
+    Attributes:
+        last_good_step: Resume from a checkpoint that was saved after this step or an earlier one.
+    """
+
+    def __init__(self, message: str, last_good_step: int) -> None:
+        super().__init__(message)
+        self.last_good_step = last_good_step
 
 
 class FromTrainer(NamedTuple):
     """What an adapter passes as the `context` of a step."""
 
-    step: int | None  # the trainer's own number, which takes the place of the clipper's
     read: Callable[[], Mapping[str, Any]]  # this may sync, so it waits for an incident
 
 

@@ -33,7 +33,9 @@ from .events import (
 from .patch import Patch, patch_children
 
 _OURS = (__name__,)
-USAGE = "usage: python -m fsdp_clip [--audit [--strict]] (SCRIPT | -m MODULE) [ARGUMENTS ...]"
+USAGE = """\
+usage: python -m fsdp_clip [--audit [--strict]] (SCRIPT | -m MODULE) [ARGUMENTS ...]
+       python -m fsdp_clip --report LOG [LOG ...] [--plot FILE.png]"""
 HELP = f"""{USAGE}
 
 Run a training script with fsdp_clip in the place of torch.nn.utils.clip_grad_norm_, and of the
@@ -46,6 +48,8 @@ options:
   --audit     change nothing, and print whether the script's own clip gets the true norm
   --strict    with --audit, exit with 3 unless there was a verdict and all were ok
   -m MODULE   run a module, as python -m does
+  --report    run nothing, and sum up the incident logs of a run
+  --plot      with --report, draw them too
   -h, --help  show this and exit
 
 Everything after the script or the module is passed on to it."""

@@ -37,7 +37,7 @@ class Norms(NamedTuple):
     columns: Columns
     dtype: torch.dtype  # in which the caller gets them
     largest: float  # above this a norm counts as not finite, on all ranks alike
-    entries: Tensor | None  # of all ranks, if the columns have room for them
+    entries: Tensor | None  # a row for each rank, if the columns have room for them
 
     @property
     def total(self) -> Tensor:
@@ -94,7 +94,8 @@ def measure(
     columns, entries = gradients.plan.columns, None
     if entry:
         rows = powers.view(-1, columns.ranks.stop)
-        powers, entries = rows[:, : columns.length].flatten(), rows[0, columns.length :].clone()
+        powers = rows[:, : columns.length].flatten()
+        entries = rows[0, columns.length :].view(-1, len(entry)).clone()
     values = own = powers.pow(1 / order if 0 < order < math.inf else 1)
     if len(values) > columns.length:
         values, own = values.chunk(2)

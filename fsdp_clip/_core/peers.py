@@ -105,19 +105,19 @@ class PeersCheck:
         return reached
 
 
-def check_skip_can_reach(gradients: Gradients) -> None:
-    """Raise if the `skip` argument of one rank could not reach all the others."""
+def check_can_reach(gradients: Gradients, what: str) -> None:
+    """Raise if `what`, which is one rank's own argument, could not reach all the others."""
     plan = gradients.plan
     has_groups = plan.route.everyone or any(layout.axes or layout.mesh for layout in plan.layouts)
     if not has_groups and world_size() > 1:
         raise ValueError(
-            "`skip` has to reach every rank that holds the model, but these parameters belong to "
-            "no group. Pass process_group to the GradClipper, or build it from the DDP module."
+            f"`{what}` has to reach every rank that holds the model, but these parameters belong "
+            "to no group. Pass process_group to the GradClipper, or build it from the DDP module."
         )
     if units_under_join(gradients.model):
         raise ValueError(
-            "`skip` cannot reach ranks that have run out of data under DDP's Join. Leave it out, "
-            f"or give every rank the same number of batches. {AFTER_JOIN}"
+            f"`{what}` cannot reach ranks that have run out of data under DDP's Join. Leave it "
+            f"out, or give every rank the same number of batches. {AFTER_JOIN}"
         )
 
 

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 RANK_ENTRY = 3  # numbers that each rank adds under `watch_ranks`
+LOSS_ENTRY = 3  # and after those, if an option needs the loss
 
 
 class Columns(NamedTuple):
@@ -18,6 +19,7 @@ class Columns(NamedTuple):
     total: range
     tracked: range  # one for each label of `track`
     groups: range  # one for each label of `clip_by`
+    ungrouped: range  # if there are groups, what is in none of them
     weights: range  # like `total` and `tracked`, for the weights
     unclipped: range  # gradients that an optimizer holds and the clipper does not
     skip: range  # above 0 if a rank asks to skip the step
@@ -36,11 +38,11 @@ class Columns(NamedTuple):
         weights: bool = False,
         unclipped: bool = False,
         skip: bool = False,
-        ranks: int = 0,
+        entries: int = 0,
     ) -> Columns:
         """The columns for these options, which must be the same on every rank."""
         of_weights = 1 + tracked if weights else 0
-        widths = 1, tracked, groups, of_weights, unclipped, skip, pipelined, ranks * RANK_ENTRY
+        widths = 1, tracked, groups, bool(groups), of_weights, unclipped, skip, pipelined, entries
         ranges: list[Any] = [range(*ends) for ends in pairwise(accumulate((0, *widths)))]
         return cls._make([*ranges, ranges[-1].start])
 
@@ -94,6 +96,8 @@ class Slots:
                 self._add_norms(slot, self.of_weight(number), columns.weights.start)
             if slot.group is not None:
                 self.terms.append(Term(number, columns.groups[slot.group]))
+            elif columns.ungrouped:
+                self.terms.append(Term(number, columns.ungrouped.start))
         self.only_total = self.terms == [Term(0, columns.total.start)]
         self.targets = tuple(term.column for term in self.terms)
 

@@ -63,16 +63,18 @@ class LocalNorms(NamedTuple):
             return None if self.norms is None else 0.0
         return self.total(finite_only).item()
 
-    def rank_entry(self, gradients: Gradients, loss_scale: Tensor | None) -> list[float | Tensor]:
+    def unscaled(self, device: torch.device, loss_scale: Tensor | None) -> float | Tensor:
+        """`total` without the loss scale, or 0 if it was not measured."""
+        if not self.norms:
+            return 0.0
+        norm = devices.move(self.total(), device)
+        return norm if loss_scale is None else norm / loss_scale.reshape(())
+
+    def rank_entry(self, norm: float | Tensor, gradients: Gradients) -> list[float | Tensor]:
         """What this rank all-reduces under `watch_ranks`: its norm, and who its peers are.
 
         Ranks count from 1 here, as those outside the model leave zeros.
         """
-        norm: float | Tensor = 0.0
-        if self.norms:
-            norm = devices.move(self.total(), gradients.device)
-            if loss_scale is not None:
-                norm = norm / loss_scale.reshape(())
         axes = self.axes
         # All ranks report an alarm together, so none may be compared that only some can see.
         if whole := gradients.plan.route.scope.whole:
@@ -319,7 +321,7 @@ def find_suspects(mine: LocalNorms, is_finite: bool, peers: Peers) -> Suspects:
     by_group: dict[int, dict[int, float]] = defaultdict(dict)
     for peer, norm in norms.items():
         by_group[corners[peer]][peer] = norm
-    suspects = {r: median for each in by_group.values() for r, median in _outliers(each).items()}
+    suspects = {r: median for each in by_group.values() for r, median in outliers(each).items()}
 
     sentences = {r: _sentence(norms[r], median) for r, median in suspects.items()}
     hosts, lines = describe_suspects(sentences, peers) if suspects else ([], [])
@@ -354,7 +356,7 @@ def describe_suspects(suspects: dict[int, str], peers: Peers) -> tuple[list[str]
     return list(dict.fromkeys(hosts.values())), lines
 
 
-def _outliers(norms: dict[int, float]) -> dict[int, float | None]:
+def outliers(norms: dict[int, float]) -> dict[int, float | None]:
     """The ranks that stand out among some peers, each with the others' median if it has one."""
     found: dict[int, float | None] = {r: None for r, n in norms.items() if not math.isfinite(n)}
     # A norm of 0, as from tied rewards or a masked batch, tells nothing of what is usual.

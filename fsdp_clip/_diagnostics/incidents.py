@@ -22,15 +22,20 @@ from .._core.warn import warn_once
 from .._reports import FromTrainer, Incident
 
 
-def append_to_log(path: Path, incident: Incident) -> None:
-    """Add one line of JSON. Whatever goes wrong here, the run goes on."""
+def append_to_log(path: Path, incident: Incident, attempt: str) -> None:
+    """Add one line of JSON. Whatever goes wrong here, the run goes on.
+
+    Args:
+        attempt: An id that changes whenever the run starts or resumes.
+    """
     fields = vars(incident) | vars(incident.explanation)
     record = {key: fields[key] for key in fields if key not in ("explanation", "_table")}
     record["context"] = still_plain(incident.context)  # `on_skip` may have added to it
     if not record["nonfinite_buffers"]:
         del record["nonfinite_buffers"]
     time = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    line = json.dumps(_strict({"time": time, **record}), allow_nan=False, default=str) + "\n"
+    record = {"time": time, "attempt": attempt, **record}
+    line = json.dumps(_strict(record), allow_nan=False, default=str) + "\n"
     try:
         _append_line(path, line.encode())
     except (OSError, ValueError) as error:
@@ -72,10 +77,6 @@ _MOST_ROOM = 8192  # characters of JSON for a whole context
 _LEAST_ROOM = 48  # for a value; any number fits
 _LONGEST_KEY, _DEEPEST, _WIDEST_INT = 100, 8, 128
 _CUT = "..."
-
-
-def trainers_step(context: object) -> int | None:
-    return context.step if type(context) is FromTrainer else None
 
 
 def plain_context(context: object) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class RankNorms(NamedTuple):
 
     @classmethod
     def of(cls, entries: Tensor) -> RankNorms:
-        norms, firsts, seconds = entries.view(-1, RANK_ENTRY).unbind(1)
+        norms, firsts, seconds = entries[:, :RANK_ENTRY].unbind(1)
         peers = torch.constant_pad_nd(seconds, (1, 0)).take(firsts.long()).long()
         return cls(norms.to(torch.float32, copy=True), peers)
 
@@ -131,7 +131,7 @@ class RankNorms(NamedTuple):
 
 _BLOCK_STEPS = 20  # steps
 _FACTOR = 1.5  # a norm is off if it is this far from the median
-_FEWEST_PEERS, _LEAST_COUNT, _CHANCE = 3, 10, 1e-5
+_LEAST_COUNT, _CHANCE = 10, 1e-5
 _SIDES = "above 1.5 times its peers' median", "below two thirds of its peers' median"
 
 
@@ -177,9 +177,11 @@ def _off_ranks(
         ranks_by_peers[number].append(rank)
     ranks_by_peers.pop(0, None)  # those outside the model
     for ranks in ranks_by_peers.values():
-        if len(ranks) < _FEWEST_PEERS:
-            continue
         of_peers = itemgetter(*ranks)
+        if len(ranks) == 2:
+            yield from _off_pair(ranks, of_peers(below), counted[ranks[0]])
+        if len(ranks) <= 2:
+            continue
         for side, everyones in zip(_SIDES, (above, below), strict=True):
             counts = of_peers(everyones)
             if (most := max(counts)) < _LEAST_COUNT:
@@ -191,6 +193,18 @@ def _off_ranks(
             for rank, count in zip(ranks, counts, strict=True):
                 if count >= least:
                     yield rank, f"Its own gradient's norm was {side} in {count} of {steps} steps."
+
+
+def _off_pair(ranks: list[int], below: tuple[int, int], steps: int) -> Iterator[tuple[int, str]]:
+    """Nothing tells which of two is off. One is `below` if the other has over twice its norm.
+
+    Between healthy ranks, a step with such a gap favours each as often as a coin would.
+    """
+    (count, low), (_, high) = sorted(zip(below, ranks, strict=True), reverse=True)
+    if count >= _least_unlikely_count(sum(below), 0.5, len(ranks)):
+        for rank, size, other in (high, "over twice", low), (low, "under half", high):
+            gap = f"was {size} that of rank {other}, its only peer, in {count} of {steps} steps"
+            yield rank, f"Its own gradient's norm {gap}."
 
 
 def _least_unlikely_count(steps: int, share: float, peers: int) -> int:

@@ -23,6 +23,7 @@ from .._core.peers import require_replicas
 from .._reports import Context, Explanation, Incident
 from . import gate
 from .guard import Guard
+from .loss import Loss
 from .optimizers import Optimizers, check_caller_can_step, optimizer_list, scaler_for, steppable
 from .options import (
     ASSIGNABLE,
@@ -33,6 +34,7 @@ from .options import (
     checked_max_norm,
     checked_max_skips,
     checked_skip_above,
+    checked_skip_loss_above,
     prepared_log,
 )
 from .rules import Rule
@@ -60,7 +62,7 @@ class GradClipper:
             no group is not clipped, but counts in the total norm.
         skip_above: Skip steps whose total norm is above this number, or above the threshold of
             this rule, such as `Sigmas()`. Non-finite ones are always skipped.
-        max_consecutive_skips: Raise on every rank after more skips in a row than this. `None` never
+        max_consecutive_skips: Raise `Diverged` after more skips in a row than this. `None` never
             does. A step that has no host sync gets one in that many steps.
         on_skip: Called on every rank with the `Incident` of each skipped step.
         incident_log: A file to which one rank appends a line of JSON for each incident.
@@ -70,6 +72,10 @@ class GradClipper:
         track_weights: Report the norms of the weights too.
         watch_ranks: Report a rank whose own gradient is off step after step, and replicas whose
             weights drift apart. It implies `blame`, and costs one host sync in 20 steps.
+        skip_loss_above: Like `skip_above`, for the mean of the ranks' losses. A loss that is not
+            finite then skips the step too.
+        watch_loss: Report a divergence and its last good step, for one host sync in 10 steps.
+        stop_on_divergence: Raise `Diverged` on every rank then. It implies `watch_loss`.
     """
 
     _closures: Any = None  # a `ClosureRunner`, from the first closure on
@@ -92,9 +98,13 @@ class GradClipper:
         blame: bool = False,
         track_weights: bool = False,
         watch_ranks: bool = False,
+        skip_loss_above: SkipAbove = None,
+        watch_loss: bool = False,
+        stop_on_divergence: bool = False,
     ) -> None:
         checked_max_norm(max_norm, None)
         checked_skip_above(skip_above)
+        checked_skip_loss_above(skip_loss_above)
         checked_max_skips(max_consecutive_skips)
         if not (on_skip is None or callable(on_skip)):
             raise TypeError(f"on_skip must be a function of an Incident, not {on_skip!r}.")
@@ -114,6 +124,9 @@ class GradClipper:
             blame=bool(blame or watch_ranks),
             track_weights=bool(track_weights),
             watch_ranks=bool(watch_ranks),
+            skip_loss_above=skip_loss_above,
+            watch_loss=bool(watch_loss or stop_on_divergence),
+            stop_on_divergence=bool(stop_on_divergence),
         )
         selection, scope = Selection(parameters), options.scope
         labels = Labels(labeler_for(track, "track"), labeler_for(clip_by, "clip_by"))
@@ -148,6 +161,15 @@ class GradClipper:
         self._guard.assign("skip_above", value)
 
     @property
+    def skip_loss_above(self) -> SkipAbove:
+        """The loss above which a step is skipped. It can be assigned like `max_norm`."""
+        return self._guard.options.skip_loss_above
+
+    @skip_loss_above.setter
+    def skip_loss_above(self, value: SkipAbove) -> None:
+        self._guard.assign("skip_loss_above", value)
+
+    @property
     def max_consecutive_skips(self) -> int | None:
         """More skips in a row than this raise, unless it is None. It can be assigned."""
         return self._guard.options.max_consecutive_skips
@@ -174,6 +196,8 @@ class GradClipper:
         context: Context = None,
         closure: Callable[[], Any] | None = None,
         multiply_by: MultiplyBy = None,
+        loss: Loss = None,
+        step_number: int | None = None,
     ) -> ClipResult:
         """Clip the gradients, and step every optimizer or, if the step is bad, none.
 
@@ -189,17 +213,24 @@ class GradClipper:
             closure: A function that runs all of this step's forwards and backwards. If the step is
                 bad, it is called once more, and must use the same data. This costs one host sync.
             multiply_by: As for `clip_grad_norm_`. The norms and the rules see the product.
+            loss: This rank's loss without the loss scale, or None on a stage that has none. It is
+                used only if an option needs it. With a closure, its result is the loss.
+            step_number: The loop's own number for this step, for incidents and `last_good_step`.
 
         Returns:
             The step's norms, and whether it was clipped or skipped.
         """
         if closure is None:
-            return self._step(optimizers, scaler, skip, context, multiply_by)
+            return self._step(optimizers, scaler, skip, context, multiply_by, loss, step_number)
+        if loss is not None:
+            raise ValueError("With a closure, its result is the loss. Leave out loss=.")
         if self._closures is None:
             from .closure import ClosureRunner
 
             self._closures = ClosureRunner(self._guard)
-        return self._closures.step(closure, optimizers, scaler, skip, context, multiply_by)
+        return self._closures.step(
+            closure, optimizers, scaler, skip, context, multiply_by, step_number
+        )
 
     @entry_point
     def _step(
@@ -209,9 +240,12 @@ class GradClipper:
         skip: bool | Tensor | None,
         context: Context,
         multiply_by: MultiplyBy,
+        loss: Loss,
+        step_number: int | None,
     ) -> ClipResult:
         optimizers = steppable(optimizers)
-        step = self._guard.judge(optimizers, scaler_for(scaler, optimizers), skip, multiply_by)
+        scaler = scaler_for(scaler, optimizers)
+        step = self._guard.judge(optimizers, scaler, skip, multiply_by, loss, step_number)
         return self._guard.apply_and_step(step, context)
 
     @entry_point
@@ -223,6 +257,8 @@ class GradClipper:
         skip: bool | Tensor | None = None,
         context: Context = None,
         multiply_by: MultiplyBy = None,
+        loss: Loss = None,
+        step_number: int | None = None,
     ) -> ClipResult:
         """Unscale and clip, for a loop or framework that steps and updates the scaler itself.
 
@@ -230,7 +266,7 @@ class GradClipper:
         they have new ones. This costs one host sync.
 
         Args:
-            optimizers, scaler, skip, context, multiply_by: As for `step`.
+            optimizers, scaler, skip, context, multiply_by, loss, step_number: As for `step`.
 
         Returns:
             The step's norms, and whether it was clipped or skipped.
@@ -238,7 +274,9 @@ class GradClipper:
         optimizers = optimizer_list(optimizers)
         scaler = scaler_for(scaler, optimizers)
         check_caller_can_step(optimizers)
-        step = self._guard.judge(optimizers, scaler, skip, multiply_by, sync=True)
+        step = self._guard.judge(
+            optimizers, scaler, skip, multiply_by, loss, step_number, sync=True
+        )
         result = self._guard.apply(step, context)
         if step.skipped:
             for param in step.gradients.parameters:
@@ -255,16 +293,19 @@ class GradClipper:
         skip: bool | Tensor | None = None,
         context: Context = None,
         multiply_by: MultiplyBy = None,
+        loss: Loss = None,
+        step_number: int | None = None,
     ) -> ClipResult:
         """Only clip the gradients. A non-finite norm leaves them as they are.
 
         Args:
-            skip, context, multiply_by: As for `step`.
+            skip, context, multiply_by, loss, step_number: As for `step`.
 
         Returns:
             The step's norms. If it says `skipped`, skipping the step is up to the caller.
         """
-        return self._guard.apply(self._guard.judge(None, None, skip, multiply_by), context)
+        step = self._guard.judge(None, None, skip, multiply_by, loss, step_number)
+        return self._guard.apply(step, context)
 
     @entry_point
     def explain(self, top: int = 10) -> Explanation:
@@ -285,13 +326,12 @@ class GradClipper:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume a run. If the state does not fit, this raises and changes nothing.
 
+        Every rank must call this, as `watch_loss` then forgets the losses so far.
+
         Args:
             state: What `state_dict` has returned, at any world size.
         """
-        guard = self._guard
-        guard.state.load(state)
-        guard.streak.at_most = int(float(state["consecutive_skips"]))
-        guard.statistics.save()  # torch.distributed.checkpoint has loaded the model's in place
+        self._guard.load(state)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only plain values and public classes, so that pickles outlast changes to the package."""
@@ -316,7 +356,9 @@ class GradClipper:
         options.pp_mesh, options.process_group = state["groups"]
         options.incident_log = options.incident_log and Path(options.incident_log).absolute()
         limits = *state["limits"], state["max_consecutive_skips"]
-        for name, limit in zip(ASSIGNABLE, limits, strict=True):
+        for name, limit in zip(
+            ("max_norm", "skip_above", "max_consecutive_skips"), limits, strict=True
+        ):
             setattr(options, name, int(limit) if is_flag(limit) else limit)  # once allowed
         selection = Selection(state["parameters"])
         selection.optimizers = state.get("optimizers", [])

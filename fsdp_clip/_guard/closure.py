@@ -28,6 +28,7 @@ from .._diagnostics.snapshot import RandomStates, SavedBuffers
 from .._reports import Context, Incident
 from .guard import Guard
 from .optimizers import Optimizers, check_unclipped, scaler_for, steppable
+from .options import checked_step_number
 from .scaling import forget_unscaling
 from .step import ClipResult, Step
 
@@ -45,6 +46,7 @@ class _Arguments(NamedTuple):
     skip: bool | Tensor
     context: Context
     multiply_by: MultiplyBy
+    step_number: int | None
     random_states: RandomStates
 
 
@@ -74,6 +76,7 @@ class ClosureRunner:
         skip: bool | Tensor | None,
         context: Context,
         multiply_by: MultiplyBy,
+        step_number: int | None,
     ) -> ClipResult:
         """The closure runs under the caller's autocast. Our own parts are entry points."""
         if not callable(closure):
@@ -81,15 +84,15 @@ class ClosureRunner:
                 "closure must be a function that runs the step's forwards and backwards, not "
                 f"{type(closure).__name__}. Pass it without calling it."
             )
-        call = self._before_closure(optimizers, scaler, skip, context, multiply_by)
+        call = self._before_closure(optimizers, scaler, skip, context, multiply_by, step_number)
         try:
             loss = self._run(closure)
-            outcome = self._after_first_run(call)
+            outcome = self._after_first_run(call, loss)
             if isinstance(outcome, _Fault):
                 del loss  # it may hold the first run's activations
                 trace = Trace(with_norms=self._guard.blame is not None)
                 loss = self._run_again(call, closure, outcome, trace)
-                outcome = self._after_second_run(call, outcome.incident, trace)
+                outcome = self._after_second_run(call, loss, outcome.incident, trace)
         finally:
             self._buffers.release()
         return dataclasses.replace(outcome, loss=loss)
@@ -102,6 +105,7 @@ class ClosureRunner:
         skip: bool | Tensor | None,
         context: Context,
         multiply_by: MultiplyBy,
+        step_number: int | None,
     ) -> _Arguments:
         """Check the call, clear the gradients, and save what a second run would start from."""
         optimizers = steppable(optimizers)
@@ -121,6 +125,7 @@ class ClosureRunner:
             model_devices = {param.device for param in model.parameters}
         home = route.default_device()
         skip_flag(skip, home)
+        checked_step_number(step_number)
         if any(map(devices.is_capturing, {home, *model_devices})):
             raise RuntimeError(
                 "A closure needs a host sync, which a CUDA graph cannot capture. Capture the "
@@ -132,7 +137,7 @@ class ClosureRunner:
         _clear_gradients(model)
         self._buffers.save(model.modules(), model.parameters)
         skip, states = False if skip is None else skip, RandomStates(model_devices)
-        return _Arguments(optimizers, scaler, skip, context, multiply_by, states)
+        return _Arguments(optimizers, scaler, skip, context, multiply_by, step_number, states)
 
     def _run(self, closure: Closure) -> Any:
         self._is_in_closure = True
@@ -146,12 +151,12 @@ class ClosureRunner:
         return loss
 
     @entry_point
-    def _after_first_run(self, call: _Arguments) -> ClipResult | _Fault:
+    def _after_first_run(self, call: _Arguments, loss: Any) -> ClipResult | _Fault:
         """Finish the step. Or else undo it, and return its fault."""
         guard = self._guard
         self._buffers.check_new_ones()
         state_before = [tensor.clone() for tensor in guard.state.tensors()]
-        step = self._judge(call)
+        step = self._judge(call, loss)
         if not step.skipped:
             return guard.apply_and_step(step, call.context)
         if not _is_worth_a_second_run(step):
@@ -194,8 +199,11 @@ class ClosureRunner:
             )
 
     @entry_point
-    def _after_second_run(self, call: _Arguments, first: Incident, trace: Trace) -> ClipResult:
-        step = self._judge(call)
+    def _after_second_run(
+        self, call: _Arguments, loss: Any, first: Incident, trace: Trace
+    ) -> ClipResult:
+        self._guard.replays += 1
+        step = self._judge(call, loss)
         if step.skipped:
             self._restore_buffers()
             add_origin = with_largest_micro_batch if step.decision.finite else with_first_module
@@ -211,9 +219,15 @@ class ClosureRunner:
             incident.explanation = led_by(_WITHOUT_MODULES, incident.explanation)
         return self._guard.apply_and_step(step, call.context, incident)
 
-    def _judge(self, call: _Arguments) -> Step:
+    def _judge(self, call: _Arguments, loss: Any) -> Step:
         return self._guard.judge(
-            call.optimizers, call.scaler, call.skip, call.multiply_by, sync=True
+            call.optimizers,
+            call.scaler,
+            call.skip,
+            call.multiply_by,
+            loss,
+            call.step_number,
+            sync=True,
         )
 
     def _restore_buffers(self) -> None:
@@ -241,6 +255,6 @@ def _is_worth_a_second_run(step: Step) -> bool:
     """Not if a rank has asked for the skip, or the loss scale has overflowed."""
     norms = step.decision.norms
     was_requested = bool(norms.values[norms.columns.skip.start])
-    objects = was_requested or step.reason() not in ("nonfinite", "spike")
+    objects = was_requested or step.reason() not in ("nonfinite", "spike", "loss")
     # An empty stage may have no loss scaler, and so know nothing of an overflow.
     return not peers_of(step.gradients).largest([objects])

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._core import devices
 from .._core.norms import Norms
 from .._core.scale import coefficient
+from .loss import Losses
 from .options import Limit
 from .rules import Rule, RuleState, Sigmas, run_rule
 from .state import State
@@ -35,19 +36,34 @@ class Decision(NamedTuple):
     least_scales: Value  # for the replica with the largest norms; mostly `scales` itself
     clip_state: RuleState  # of the `max_norm` rule, to be kept if the step is accepted
     skip_state: RuleState  # of the `skip_above` rule, to be kept if the norm is finite
+    losses: Losses | None  # if an option needs them
 
     @property
     def is_spike(self) -> Value:
-        return self.finite & (self.total > self.skip_limit)
+        """Whether the norm or the loss is above its limit."""
+        is_above = self.total > self.skip_limit
+        if self.losses and self.losses.is_too_high is not None:
+            is_above = self.losses.is_too_high | is_above
+        return self.finite & is_above
 
     def reason(self) -> str:
         """Why the step is skipped, if it is. This syncs with the host."""
         if not self.finite:
             return "nonfinite"
-        return "requested" if self.total <= self.skip_limit else "spike"
+        if not self.total <= self.skip_limit:
+            return "spike"
+        return "loss" if self.losses and self.losses.is_too_high else "requested"
+
+    def loss(self) -> tuple[float | None, float]:
+        """The mean loss, if an option needs it, and its limit. This syncs with the host."""
+        if self.losses is None:
+            return None, math.inf
+        return self.losses.mean.item(), float(self.losses.limit)
 
 
-def decide(norms: Norms, limit: Limit, skip_above: float | Rule, state: State) -> Decision:
+def decide(
+    norms: Norms, limit: Limit, skip_above: float | Rule, state: State, losses: Losses | None
+) -> Decision:
     """Decide on a step with these norms. The rules' states are read, but not changed."""
     columns = norms.columns
     is_fixed = isinstance(limit, float) and not columns.groups
@@ -67,6 +83,8 @@ def decide(norms: Norms, limit: Limit, skip_above: float | Rule, state: State) -
         accepted = accepted & (total <= skip_limit)
     if columns.skip:
         accepted = accepted & (values[columns.skip.start] == 0)
+    if losses and (is_too_high := losses.is_too_high) is not None:
+        accepted = accepted & (not is_too_high if as_numbers else ~is_too_high)
 
     by_group = columns.groups or columns.total
     clipped = by_group.start if as_numbers else slice(by_group.start, by_group.stop)
@@ -90,6 +108,7 @@ def decide(norms: Norms, limit: Limit, skip_above: float | Rule, state: State) -
         least,
         clip_state,
         skip_state,
+        losses,
     )
 
 

@@ -7,7 +7,7 @@ first needs them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,14 +25,16 @@ from .._core.arguments import (
     skip_flag,
 )
 from .._core.gradients import Gradients, gradients_of
+from .._core.internals import fake_mode
 from .._core.labels import Labels
 from .._core.layout import Scope, world_size
 from .._core.model import Model
-from .._core.norms import check_order, measure
-from .._core.peers import PeersCheck, check_skip_can_reach, replicas_of
-from .._core.slots import Columns
+from .._core.norms import Norms, check_order, measure
+from .._core.peers import PeersCheck, check_can_reach, replicas_of
+from .._core.slots import LOSS_ENTRY, RANK_ENTRY, Columns
 from .._reports import Context, Explanation, Incident
 from .decide import Decision, decide
+from .loss import Loss, Losses, loss_entry
 from .optimizers import (
     RecentOptimizers,
     can_skip_on_device,
@@ -48,6 +50,8 @@ from .options import (
     checked_max_norm,
     checked_max_skips,
     checked_skip_above,
+    checked_skip_loss_above,
+    checked_step_number,
 )
 from .rules import Rule, run_rule
 from .scaling import LossScaling
@@ -77,7 +81,9 @@ class Guard:
         self.statistics = RunningStatistics()
         self.check_peers = PeersCheck()
         self.streak = SkipStreak()
+        self.replays = 0  # of a closure
         self._spikes = SpikeRate()
+        self._has_seen_a_loss = False
         self._recent_optimizers = RecentOptimizers()
         self._tried_rules: tuple[object, ...] = ()
         self._last: Decision | None = None
@@ -92,7 +98,7 @@ class Guard:
             from .._diagnostics import blame
 
             self.blame = blame.Blame(selection)
-        if options.reports_skips or options.watch_ranks:
+        if options.reports_skips or options.watch_ranks or options.watch_loss:
             self.start_reporting()
 
     def start_reporting(self) -> Reporter:
@@ -109,9 +115,19 @@ class Guard:
         elif name == "skip_above":
             self._skip_limit = checked_skip_above(value)
             self.state.use(name, self._skip_limit)
+        elif name == "skip_loss_above":
+            self._loss_limit = checked_skip_loss_above(value)
+            self.state.use(name, self._loss_limit)
         else:
             self.streak.limit = checked_max_skips(value)
         setattr(self.options, name, value)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.state.load(state)
+        self.streak.start(int(float(state["consecutive_skips"])))
+        self.statistics.save()  # torch.distributed.checkpoint has loaded the model's in place
+        if self.reporter:
+            self.reporter.start_attempt()
 
     def judge(
         self,
@@ -119,6 +135,8 @@ class Guard:
         scaler: GradScaler | None,
         skip: bool | Tensor | None,
         multiply_by: MultiplyBy,
+        loss: Loss,
+        step_number: int | None,
         sync: bool = False,
     ) -> Step:
         """The first half of a step: unscale, measure and decide.
@@ -130,15 +148,16 @@ class Guard:
         scaling = LossScaling(scaler, optimizers or (), gradients) if scaler else None
         limit = checked_max_norm(options.max_norm, list(self._groups))
         device, order = gradients.device, options.norm_type
-        flag = skip_flag(skip, device)
+        flag, number = skip_flag(skip, device), checked_step_number(step_number)
+        entry = loss_entry(loss, device) if options.needs_loss else []
         sync = sync or options.reports_skips
         if optimizers is not None:
             sync = sync or not can_skip_on_device(optimizers, gradients)
-        if (sync or options.watch_ranks) and devices.is_capturing(device):
+        if (sync or options.watch_ranks or options.watch_loss) and devices.is_capturing(device):
             raise RuntimeError(
                 "This step needs a host sync, which a CUDA graph cannot capture. Call clip_, or "
                 "step with fused optimizers that have stepped before, and leave out on_skip, "
-                "incident_log and watch_ranks."
+                "incident_log, watch_loss, stop_on_divergence and watch_ranks."
             )
         self.state.move_to(device)
         if scaling:
@@ -148,21 +167,35 @@ class Guard:
 
         replicas = replicas_of(gradients, order)
         local_norms = self.blame.close_step(gradients) if self.blame else None
-        entry: Sequence[float | Tensor] = ()
+        own_norm: float | Tensor = 0.0
+        if local_norms and (options.watch_ranks or options.watch_loss):
+            own_norm = local_norms.unscaled(device, scaling.loss_scale if scaling else None)
         if local_norms and options.watch_ranks:
-            entry = local_norms.rank_entry(gradients, scaling.loss_scale if scaling else None)
+            entry = [*local_norms.rank_entry(own_norm, gradients), *entry]
         norms = measure(gradients, order, flag, replicas, entry)
-        decision = decide(norms, limit, self._skip_limit, self.state)
-        result = record(decision, self.state, self._tracked, self._groups)
+        losses = self._losses_in(norms, loss is not None) if options.needs_loss else None
+        decision = decide(norms, limit, self._skip_limit, self.state, losses)
+        result = record(decision, self.state, self._tracked, self._groups, order, self.replays)
 
         self.statistics.after_step(gradients.model, result.skipped)
         if scaling:
             scaling.set_verdict(decision.finite)
         needs_scaling = bool(gradients.factors) or not only_measures(limit)
-        step = Step(gradients, optimizers, scaling, local_norms, needs_scaling, decision, result)
+        step = Step(
+            gradients,
+            optimizers,
+            scaling,
+            local_norms,
+            needs_scaling,
+            decision,
+            result,
+            number,
+            loss is not None,
+            own_norm,
+        )
         if sync:
             step.skips_in_a_row, step.is_spike = self._read_skips(decision)
-        elif options.skip_above is not None and devices.is_host(device):
+        elif options.skips_spikes and devices.is_host(device):
             _, step.is_spike = self._read_skips(decision)  # which is free here
         if scaling and step.skips_in_a_row:
             scaling.catch_up_()
@@ -178,15 +211,19 @@ class Guard:
         if step.is_spike is not None:
             self._spikes.add(step.is_spike)
         self._last = None  # `on_skip` may call `explain`, or raise
-        self.streak.add_step(step.skips_in_a_row)
+        self.streak.add_step(step.skips_in_a_row, step.given_number)
         with scaling.updating_on_error() if scaling else contextlib.nullcontext():
             try:
                 if self.reporter:
-                    result = self.reporter.after_step(step, context, incident)
+                    ends = step.skips_in_a_row and self.streak.is_too_long(self.state, True)
+                    last_good = self._last_good_step(step.number()) if ends else None
+                    result = self.reporter.after_step(step, context, incident, last_good)
+                # This is asked anew, as `on_skip` may have raised the limit.
                 if self.streak.is_too_long(self.state, is_known=step.skips_in_a_row is not None):
                     reason, model = step.reason(), step.gradients.model
+                    last_good = self._last_good_step(step.number())
                     explanation = self._explain(step.gradients, step.local_norms)
-                    raise self.streak.error(reason, step.decision, explanation, model)
+                    raise self.streak.error(reason, step.decision, last_good, explanation, model)
             finally:
                 if step.optimizers is not None:
                     in_use = self._recent_optimizers.with_call(step.optimizers)
@@ -229,11 +266,36 @@ class Guard:
             clip = LastClip(last.norms, scales.reshape(-1).tolist(), groups)
         return explain(gradients, self.options.norm_type, local_norms, top, clip)
 
-    def check_replayed_steps(self) -> None:
+    def check_replayed_steps(self, step_number: int) -> None:
         """Raise if a replayed CUDA graph, which runs none of our code, has only been skipping."""
         if (last := self._last) and self.streak.is_too_long(self.state):
-            model = Model(self.selection, checked=False)
-            raise self.streak.error(last.reason(), last, self.explain(), model)
+            model, last_good = (
+                Model(self.selection, checked=False),
+                self._last_good_step(step_number),
+            )
+            raise self.streak.error(last.reason(), last, last_good, self.explain(), model)
+
+    def _last_good_step(self, now: int) -> int:
+        """For a run that only skips. It may have diverged before its first skip."""
+        before_skips = self.streak.last_good_step(now)
+        before_rise = self.reporter.last_good_step() if self.reporter else None
+        return before_skips if before_rise is None else min(before_skips, before_rise)
+
+    def _losses_in(self, norms: Norms, has_own: bool) -> Losses:
+        """Raise on all ranks if none has a loss at first, or the options would guard nothing."""
+        assert norms.entries is not None
+        losses = Losses.of(norms.entries)
+        if not (self._has_seen_a_loss or fake_mode() or devices.is_capturing(losses.mean.device)):
+            if not (has_own or losses.ranks):
+                raise ValueError(
+                    "skip_loss_above, watch_loss and stop_on_divergence need the loss, but no rank "
+                    "has one. Pass loss= to this call, or return it from the closure. Under "
+                    "Accelerate, call accelerator.backward."
+                )
+            self._has_seen_a_loss = True
+        if self._loss_limit is None:
+            return losses
+        return losses.judged(self._loss_limit, self.state.loss_rule)
 
     def _checked_gradients(
         self, optimizers: Sequence[Optimizer] | None, skip: object, multiply_by: MultiplyBy
@@ -254,9 +316,18 @@ class Guard:
                 "watch_ranks needs the global rank of each member, which a group made outside "
                 "torch.distributed does not tell. Pass blame=True in its place."
             )
+        if self.options.needs_loss and any(axis.foreign for axis in route.everyone):
+            raise ValueError(
+                "The loss cannot travel over a group made outside torch.distributed. Leave out "
+                "skip_loss_above, watch_loss and stop_on_divergence, and pass skip=loss > limit."
+            )
         self.check_peers(model, route, gradients.device)
         if skip is not None:
-            check_skip_can_reach(gradients)
+            check_can_reach(gradients, "skip")
+        if self.options.needs_loss:
+            check_can_reach(
+                gradients, "watch_loss" if self.options.watch_loss else "skip_loss_above"
+            )
         gradients.check_complete(scope.pipelined)
         return gradients
 
@@ -268,6 +339,7 @@ class Guard:
         has_skip: bool,
         factors: Factors | None = None,
     ) -> Gradients:
+        entry = RANK_ENTRY * self.options.watch_ranks + LOSS_ENTRY * self.options.needs_loss
         columns = Columns.of(
             pipelined=scope.pipelined,
             tracked=len(self._tracked),
@@ -276,7 +348,7 @@ class Guard:
             # Another rank's optimizers may have some, and all ranks must reduce the same columns.
             unclipped=steps or scope.pipelined,
             skip=has_skip,
-            ranks=world_size() if self.options.watch_ranks else 0,
+            entries=entry * world_size() if entry else 0,
         )
         by_parameter = self.options.norm_type <= 0
         return gradients_of(
@@ -291,7 +363,7 @@ class Guard:
     def _read_skips(self, decision: Decision) -> tuple[int, bool | None]:
         """The skips in a row, and whether this one is a spike. This is the step's one host sync."""
         streak = self.state.consecutive_skips()
-        if self.options.skip_above is None:
+        if not self.options.skips_spikes:
             return int(streak), None
         count, is_spike = devices.read(
             [streak, torch.as_tensor(decision.is_spike, device=streak.device)]
@@ -300,8 +372,9 @@ class Guard:
 
     def _try_rules(self, limit: Limit, device: torch.device) -> None:
         """Run each new rule once on dummy norms, so that a faulty one raises before unscaling."""
-        rules, states = (limit, self._skip_limit), (self.state.clip_rule, self.state.skip_rule)
-        for rule, state, count in zip(rules, states, (len(self._groups) or 1, 1), strict=True):
+        rules = limit, self._skip_limit, self._loss_limit
+        states = self.state.clip_rule, self.state.skip_rule, self.state.loss_rule
+        for rule, state, count in zip(rules, states, (len(self._groups) or 1, 1, 1), strict=True):
             if isinstance(rule, Rule) and not any(rule is tried for tried in self._tried_rules):
                 norms = torch.ones(count, dtype=devices.widest(device), device=device)
                 run_rule(rule, norms, state)

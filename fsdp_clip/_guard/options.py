@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.arguments import is_flag, non_negative, norm_limit, whole_number
+from .._core.arguments import as_number, is_flag, non_negative, norm_limit, whole_number
 from .._core.layout import Group, Scope
 from .rules import Rule
 
 MaxNorm = float | Tensor | Rule | Mapping[str, float | Tensor | None] | None
 SkipAbove = float | Rule | None
 Limit = float | Tensor | Rule | list[float | Tensor]  # a checked `MaxNorm`; a list is by group
-ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips"  # between steps
+ASSIGNABLE = "max_norm", "skip_above", "max_consecutive_skips", "skip_loss_above"  # between steps
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,9 @@ class CommonOptions:
     blame: bool = False
     track_weights: bool = False
     watch_ranks: bool = False
+    skip_loss_above: Any = None
+    watch_loss: bool = False
+    stop_on_divergence: bool = False
 
 
 @dataclass(kw_only=True)
@@ -56,6 +60,14 @@ class Options(CommonOptions):
     @property
     def reports_skips(self) -> bool:
         return self.on_skip is not None or self.incident_log is not None
+
+    @property
+    def skips_spikes(self) -> bool:
+        return self.skip_above is not None or self.skip_loss_above is not None
+
+    @property
+    def needs_loss(self) -> bool:
+        return self.watch_loss or self.skip_loss_above is not None
 
 
 def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
@@ -83,12 +95,36 @@ def checked_skip_above(value: Any) -> float | Rule:
     if not isinstance(value, Rule):
         limit = _not_mistaken(value, "skip_above")
         return math.inf if limit is None else non_negative(limit, "skip_above")
-    if value._only_clips:
+    return _skipping_rule(value, "skip_above")
+
+
+def checked_skip_loss_above(value: Any) -> float | Rule | None:
+    if isinstance(value, Rule):
+        return _skipping_rule(value, "skip_loss_above")
+    if value is None:
+        return None
+    limit = as_number(_not_mistaken(value, "skip_loss_above"), "skip_loss_above")
+    if not limit > -math.inf:
         raise ValueError(
-            f"{type(value).__name__} sets thresholds so close to the usual norm that it would skip "
-            "most normal steps. Pass it as max_norm, and use Sigmas() for skip_above."
+            f"skip_loss_above is {limit}, which no loss is below. Pass None for no limit."
         )
-    return value
+    return limit
+
+
+def _skipping_rule(rule: Rule, name: str) -> Rule:
+    if rule._only_clips:
+        raise ValueError(
+            f"{type(rule).__name__} sets thresholds so close to the usual norm that it would skip "
+            f"most normal steps. Pass it as max_norm, and use Sigmas() for {name}."
+        )
+    return rule
+
+
+def checked_step_number(value: Any) -> int | None:
+    if value is None:
+        return None
+    is_whole = isinstance(value, numbers.Integral) and not is_flag(value)  # NumPy's too
+    return whole_number(int(value) if is_whole else value, "step_number", 0)
 
 
 def checked_max_skips(value: Any) -> int | None:

@@ -21,9 +21,10 @@ RuleState = dict[str, Tensor]
 class Rule:
     """Sets a threshold for each group from the norms that the run has had so far.
 
-    Subclass it, and give an instance to `GradClipper` as `max_norm` or `skip_above`. Use tensor
-    operations only: looking at a value costs a host sync. Keep nothing on `self` that changes,
-    because the clipper owns the state, saves it, and discards that of a skipped step.
+    Subclass it, and give an instance to `GradClipper` as `max_norm` or `skip_above`. As
+    `skip_loss_above`, it gets the loss in place of a norm. Use tensor operations only: looking at a
+    value costs a host sync. Keep nothing on `self` that changes, because the clipper owns the
+    state, saves it, and discards that of a skipped step.
     """
 
     _epsilon: ClassVar[float] = 0.0  # added to a norm before a threshold is divided by it
@@ -64,9 +65,9 @@ def _unless_zero(norms: Tensor, new: RuleState, old: RuleState) -> RuleState:
 
     Tied rewards, an idle expert and the first step of LoRA all give such a norm.
     """
-    if devices.is_host(norms.device) and all(norm > 0 for norm in norms.tolist()):
+    if devices.is_host(norms.device) and all(abs(norm) > 0 for norm in norms.tolist()):
         return new
-    seen = norms > 0
+    seen = norms.abs() > 0  # a loss may be negative
     return {
         key: torch.where(seen.view(-1, *[1] * (value.ndim - 1)), value, old[key])
         for key, value in new.items()
@@ -89,7 +90,8 @@ class Sigmas(Rule):
         window: How many norms to remember. It is at least 16, and there is no threshold before.
         floor: The least threshold. As `skip_above`, it defaults to the clipper's `max_norm` if that
             is one finite number or tensor, and else to 0. So a run whose norms are mostly tiny, as
-            in reinforcement learning, does not skip the few steps that carry a signal.
+            in reinforcement learning, does not skip the few steps that carry a signal. As
+            `skip_loss_above`, it has none by default.
     """
 
     k: float = 6.0
@@ -122,7 +124,7 @@ class Sigmas(Rule):
         size = recorded.clamp(1, self.window)
         mean = values.sum(1) / size
         deviations = (values - mean[:, None]) * _is_recorded(state)
-        sigma = (deviations.square().sum(1) / size).sqrt().maximum(_LEAST_SIGMA * mean)
+        sigma = (deviations.square().sum(1) / size).sqrt().maximum(_LEAST_SIGMA * mean.abs())
         thresholds = (mean + self.k * sigma).clamp(min=floor)
         if devices.is_host(norms.device) and min(recorded.tolist()) >= _SIGMAS_WARMUP:
             new = _with_recorded(state, norms.minimum(thresholds))
@@ -131,7 +133,8 @@ class Sigmas(Rule):
         thresholds = thresholds.masked_fill(recorded < _SIGMAS_WARMUP, math.inf)
         new = _with_recorded(state, norms.minimum(thresholds))
         # No threshold has held back the first values, so they are capped once, in hindsight.
-        median = new["values"][:, :_SIGMAS_WARMUP].sort(1).values[:, (_SIGMAS_WARMUP - 1) // 2]
+        sizes = new["values"][:, :_SIGMAS_WARMUP].abs()
+        median = sizes.sort(1).values[:, (_SIGMAS_WARMUP - 1) // 2]
         cap = torch.where(
             new["recorded"] == _SIGMAS_WARMUP, (10 * median).clamp(min=floor), math.inf
         )

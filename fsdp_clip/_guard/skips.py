@@ -17,7 +17,7 @@ from .._core.internals import fake_mode
 from .._core.model import Model
 from .._core.warn import warn_once
 from .._core.wrappers.ddp import DDP
-from .._reports import Explanation, cause_of, printable
+from .._reports import Diverged, Explanation, cause_of, printable
 from .decide import Decision
 from .state import State
 
@@ -33,10 +33,27 @@ class SkipStreak:
         self.limit: int | None = None
         self.at_most = 0
         self._was_captured = False
+        self._numbers: deque[int] = deque()  # the caller's, of those skips and two steps before
 
-    def add_step(self, known: int | None) -> None:
+    def start(self, skips: int) -> None:
+        """Go on from a stored state, which ends with this many skips in a row."""
+        self.at_most = skips
+        self._numbers.clear()
+
+    def add_step(self, known: int | None, number: int | None) -> None:
         """Count a step. `known` is the number of skips in a row, if the step has read it."""
         self.at_most = self.at_most + 1 if known is None else known
+        if number is not None and self.limit is not None:
+            self._numbers.append(number)
+            while len(self._numbers) > self.at_most + 2:
+                self._numbers.popleft()
+
+    def last_good_step(self, now: int) -> int:
+        """Two steps before the first skip, as the step between may have done the damage."""
+        back = self.at_most + 1
+        if len(self._numbers) > back and not self._was_captured:
+            return self._numbers[-1 - back]
+        return max(now - back, 0)
 
     def is_too_long(self, state: State, is_known: bool = False) -> bool:
         """Whether the limit has been passed. It syncs with the host only if that may be so."""
@@ -52,14 +69,15 @@ class SkipStreak:
         return self.at_most > self.limit
 
     def error(
-        self, reason: str, last: Decision, explanation: Explanation, model: Model
-    ) -> RuntimeError:
+        self, reason: str, last: Decision, last_good: int, explanation: Explanation, model: Model
+    ) -> Diverged:
         """The error that ends the run. `reason` is why the `last` step was skipped."""
-        cause = cause_of(reason, last.norms.total.item(), float(last.skip_limit))
+        cause = cause_of(reason, last.norms.total.item(), float(last.skip_limit), *last.loss())
         lines = [
             f"{self.at_most} steps in a row were skipped, more than max_consecutive_skips="
             f"{self.limit}. The last was skipped ({reason}): {cause}. Resume from a checkpoint "
-            "once that is fixed. If such a run is meant to go on, raise the limit or pass None."
+            f"of step {last_good} or earlier once that is fixed. If such a run is meant to go on, "
+            "raise the limit or pass None."
         ]
         wrappers = [wrapper for wrapper in model.wrappers if isinstance(wrapper, DDP)]
         hooks = {printable(name) for wrapper in wrappers for name in wrapper.names_of_hooks()}
@@ -68,7 +86,7 @@ class SkipStreak:
                 f"DDP has the communication hook {', '.join(sorted(hooks))}. One that has a state, "
                 "as PowerSGD does, keeps a NaN for good. Resume with a new state."
             )
-        return RuntimeError("\n".join([*lines, str(explanation)]))
+        return Diverged("\n".join([*lines, str(explanation)]), last_good)
 
 
 _RECENT, _FEWEST = 100, 30  # steps to remember, and to assume before there have been that many
@@ -88,7 +106,8 @@ class SpikeRate:
         runs = [sum(run) for _, run in groupby(self._recent)]
         if sum(runs) - max(runs) > max(len(self._recent), _FEWEST) / 10:
             warn_once(
-                "Over a tenth of the recent steps were skipped as spikes, so skip_above is "
-                "probably skipping normal steps. Raise it, or give Sigmas a higher floor.",
+                "Over a tenth of the recent steps were skipped as spikes, so skip_above or "
+                "skip_loss_above is probably skipping normal steps. Raise it, or give Sigmas a "
+                "higher floor.",
                 never_raise=True,
             )

@@ -2,7 +2,7 @@
 
 Note [Stored state]
   Format 1 has nine 0-dim tensors: "format", "adaptive", the counts and the statistics of a plain
-  `ZClip`. Other rules add keys that start with "max_norm." or "skip_above.".
+  `ZClip`. Other rules add keys that start with the name of their option, as "max_norm." does.
   torch.distributed.checkpoint loads only the keys that the loading clipper has, and fails on one
   that the checkpoint lacks. So the nine keys are always there, and a mismatch has to show in
   them: "adaptive" tells the kind of `max_norm` in its low 24 bits, and the groups above those.
@@ -26,6 +26,7 @@ FORMAT = 1
 COUNTS = ("accepted_steps", "skipped_steps", "clipped_steps", "consecutive_skips")
 _KINDS: tuple[Any, ...] = (type(None), ZClip, Sigmas, AutoClip, AdaGC)  # only ever append
 _KIND_BITS = 24
+_OPTIONS = "max_norm", "skip_above", "skip_loss_above"  # which may have a rule
 
 
 class State:
@@ -34,8 +35,8 @@ class State:
     def __init__(self, groups: Sequence[str]) -> None:
         self._group_count = max(len(groups), 1)
         self._labels, self._groups = groups, _checksum(groups)
-        self._rules: dict[str, Rule | None] = {"max_norm": None, "skip_above": None}
-        self._states: dict[str, RuleState] = {"max_norm": {}, "skip_above": {}}
+        self._rules: dict[str, Rule | None] = dict.fromkeys(_OPTIONS)
+        self._states: dict[str, RuleState] = {option: {} for option in _OPTIONS}
         with torch.inference_mode(False):
             self.counts = torch.zeros(len(COUNTS), dtype=torch.int64, device=CPU)
             self._true = torch.ones((), dtype=torch.bool, device=CPU)
@@ -48,8 +49,12 @@ class State:
     def skip_rule(self) -> RuleState:
         return self._states["skip_above"]
 
+    @property
+    def loss_rule(self) -> RuleState:
+        return self._states["skip_loss_above"]
+
     def tensors(self) -> list[Tensor]:
-        return [self.counts, *self.clip_rule.values(), *self.skip_rule.values()]
+        return [self.counts, *(each for state in self._states.values() for each in state.values())]
 
     def use(self, option: str, value: object) -> None:
         """Take `value` for `option`. A rule inherits the state of an earlier one of its kind."""
@@ -177,7 +182,7 @@ class State:
         rule = self._rules[option]
         state = self._fresh(option, rule)
         keys = {name: self._key(option, name) for name in state}
-        if option == "skip_above" and not all(key in stored for key in keys.values()):
+        if option != "max_norm" and not all(key in stored for key in keys.values()):
             return state
         for name, key in keys.items():
             value = stored.get(key)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
 from .._core import devices
@@ -41,6 +43,9 @@ class Step:
     needs_scaling: bool
     decision: Decision
     result: ClipResult
+    given_number: int | None  # the caller's `step_number`
+    has_loss: bool  # on this rank
+    own_norm: float | Tensor  # from `local_norms`, if a watch needs it
     # These two are None unless the step has had a host sync, in which they were read.
     skips_in_a_row: int | None = None
     is_spike: bool | None = None
@@ -50,9 +55,15 @@ class Step:
         """A bool after a host sync, and else a tensor on the device."""
         return self.result.skipped if self.skips_in_a_row is None else self.skips_in_a_row > 0
 
+    @property
+    def counts(self) -> Tensor:
+        return self.result._counts
+
     def number(self) -> int:
-        """Its number from 1, skipped steps included. This syncs with the host."""
-        accepted, skipped, _, _ = self.result._counts.tolist()
+        """The caller's number, or else ours from 1 with the skips. That syncs with the host."""
+        if self.given_number is not None:
+            return self.given_number
+        accepted, skipped, _, _ = self.counts.tolist()
         return accepted + skipped
 
     def reason(self) -> str:
@@ -112,6 +123,11 @@ class ClipResult:
     incidents: list[Incident] = field(default_factory=list)  # those that this step has reported
     _peers: Tensor | None = field(default=None, repr=False)  # as in `RankNorms`
     loss: Any = None  # what the closure last returned
+    _skip_limit: float | Tensor | None = field(default=None, repr=False)  # old pickles have None
+    _replays: int = field(default=0, repr=False)
+    # The norms of the parts after the clip, unless `total_norm` times `scale` tells the whole.
+    _parts_after: Tensor | None = field(default=None, repr=False)
+    _order: float = field(default=2.0, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"scales": {}, "incidents": [], **state})  # earlier releases lack them
@@ -123,34 +139,71 @@ class ClipResult:
             from .._diagnostics.watch import RankNorms
 
             outlier = RankNorms(self.rank_norms, self._peers).outlier()
-        parts = self._counts, self.threshold, self.scale, self._by_slot, self._weights, outlier
-        values = devices.read([part for part in parts if part is not None])
-        of_ranks = {}
-        if outlier is not None:
-            *values, rank, ratio = values
-            of_ranks = {"rank/outlier": rank, "rank/outlier_ratio": ratio}
-        accepted, skips, clipped, _, threshold, scale, *norms = values
+        counts, (threshold,), (scale,), norms, weights, of_outlier, skip_limit, parts = _read_each(
+            self._counts,
+            self.threshold,
+            self.scale,
+            self._by_slot,
+            self._weights,
+            outlier,
+            self._skip_limit,
+            self._parts_after,
+        )
+        accepted, skips, clipped, _ = counts
         suffixes = ["", *(f"/{label}" for label in self.norms)]
-        weights = [] if self._weights is None else norms[-len(suffixes) :]
-        return {
-            **{f"grad_norm{end}": norm for end, norm in zip(suffixes, norms, strict=False)},
+        metrics = {f"grad_norm{end}": norm for end, norm in zip(suffixes, norms, strict=False)}
+        metrics |= {
             "clip/threshold": threshold,
             "clip/scale": scale,
             "clip/rate": clipped / (accepted + skips),
             "clip/skips": skips,
-            **{f"weight_norm{end}": norm for end, norm in zip(suffixes, weights, strict=False)},
-            **of_ranks,
         }
+        if skip_limit:
+            metrics |= {
+                "clip/skip_limit": skip_limit[0],
+                "clip/replays": float(self._replays),
+                "clip/norm_after": _norm_after(norms[0], scale, parts, self._order),
+            }
+        metrics |= {f"weight_norm{end}": norm for end, norm in zip(suffixes, weights, strict=False)}
+        return metrics | dict(zip(("rank/outlier", "rank/outlier_ratio"), of_outlier, strict=False))
+
+
+def _read_each(*parts: float | Tensor | None) -> list[list[float]]:
+    """The values of each part, in one transfer."""
+    values = iter(devices.read([part for part in parts if isinstance(part, Tensor)]))
+
+    def values_of(part: float | Tensor | None) -> list[float]:
+        if isinstance(part, Tensor):
+            return list(islice(values, part.numel()))
+        return [] if part is None else [part]
+
+    return list(map(values_of, parts))
+
+
+def _norm_after(total: float, scale: float, parts: list[float], order: float) -> float:
+    """The norm of the gradients as the clip has left them."""
+    if order == 0 or not math.isfinite(total):  # order 0 counts the gradients that are not zero
+        return total
+    if not parts:
+        return total * scale
+    nonzero = [part for part in parts if part] or [0.0]  # a part may be empty
+    return vector_norm(torch.tensor(nonzero, dtype=torch.float64, device=CPU), order).item()
 
 
 def record(
-    decision: Decision, state: State, tracked: Mapping[str, int], groups: Mapping[str, int]
+    decision: Decision,
+    state: State,
+    tracked: Mapping[str, int],
+    groups: Mapping[str, int],
+    order: float,
+    replays: int,
 ) -> ClipResult:
     """Enter a decision in the state, and return it in the form that the caller gets.
 
     Args:
         tracked: The column of each label of `track`.
         groups: The place of each label of `clip_by` among the scales.
+        replays: How many steps a closure has run again so far.
     """
     norms, threshold, scales = decision.norms, decision.thresholds, decision.scales
     if isinstance(scales, Tensor):
@@ -171,6 +224,8 @@ def record(
         clipped, skipped = flags[0], flags[1]  # faster than unpacking it
     state.advance("max_norm", decision.clip_state, decision.accepted)
     state.advance("skip_above", decision.skip_state, decision.finite)
+    if (losses := decision.losses) and losses.rule_state:
+        state.advance("skip_loss_above", losses.rule_state, losses.mean.isfinite())
 
     # `numbers` has the norm of each column, then the threshold, the scale and the groups' scales.
     columns = norms.columns
@@ -186,7 +241,20 @@ def record(
         _by_slot=of_gradients,
         _counts=counts,
         _weights=numbers[weights.start : weights.stop] if weights else None,
+        _skip_limit=decision.skip_limit,
+        _replays=replays,
+        _parts_after=_parts_after(decision),
+        _order=order,
     )
+
+
+def _parts_after(decision: Decision) -> Tensor | None:
+    """This replica's norms after the clip: each group's, and that of all the rest."""
+    own, columns = decision.norms.own, decision.norms.columns
+    if columns.groups:
+        scales = torch.constant_pad_nd(decision.scales, (0, 1), 1.0)
+        return own[columns.groups.start : columns.ungrouped.stop] * scales
+    return None if own is decision.norms.values else own[: columns.total.stop] * decision.scales
 
 
 def memory_of(gradients: Gradients) -> object:

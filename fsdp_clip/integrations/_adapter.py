@@ -29,6 +29,7 @@ from .._core.wrappers.fully_shard import FullyShard
 from .._guard.options import ASSIGNABLE, MaxNorm, prepared_log
 from .._reports import FromTrainer
 
+LossFactor = Callable[[Tensor], float | Tensor]  # it gets the loss, for its device
 STATE_FILE = "fsdp_clip.pt"
 _logger = logging.getLogger("fsdp_clip")
 
@@ -123,11 +124,11 @@ class HostedClipper:
         optimizers: list[Any],
         scaler: Any,
         step: int | None,
-        loss_factor: Callable[[], float] | None = None,
+        loss_factor: LossFactor | None = None,
     ) -> ClipResult:
         self.begin(step)
-        context = context_of(step, optimizers, self.loss.close(), loss_factor)
-        result = self._clipper_of_step().before_step(optimizers, scaler, context=context)
+        arguments = self._arguments(optimizers, self.loss.close(), loss_factor)
+        result = self._clipper_of_step().before_step(optimizers, scaler, **arguments)
         self.end(result)
         return result
 
@@ -141,9 +142,35 @@ class HostedClipper:
         finite = result.total_norm.nan_to_num(-math.inf, -math.inf)
         self._largest = finite.clamp(min=self._largest)
 
-    def context(self, optimizers: Iterable[Any], loss: Tensor | None) -> Any:
-        """The context of a step whose loss the trainer has added up itself. Call `begin` first."""
-        return context_of(self._step, optimizers, [] if loss is None else [loss])
+    def arguments(self, optimizers: Iterable[Any], loss: Tensor | None) -> dict[str, Any]:
+        """Those of a step whose loss the trainer has added up itself. Call `begin` first."""
+        return self._arguments(optimizers, [] if loss is None else [loss], None)
+
+    def _arguments(
+        self, optimizers: Iterable[Any], losses: list[Tensor], loss_factor: LossFactor | None
+    ) -> dict[str, Any]:
+        """The step's number, loss and context. The loss is added up only if someone needs it.
+
+        Args:
+            loss_factor: Tells by what the sum of `losses` is too large.
+        """
+
+        def loss() -> Tensor:
+            total = torch.stack([local_of(each).float().sum() for each in losses]).sum()
+            return total / loss_factor(total) if loss_factor else total
+
+        def read_context() -> dict[str, Any]:
+            facts = {"loss": loss().item()} if losses else {}
+            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+            if groups and "lr" in groups[0]:
+                facts["lr"] = groups[0]["lr"]
+            return facts
+
+        return {
+            "step_number": self._step,
+            "loss": loss() if losses and self.clipper._guard.options.needs_loss else None,
+            "context": FromTrainer(read_context),
+        }
 
     def _clipper_of_step(self) -> GradClipper:
         return self.clipper
@@ -263,30 +290,6 @@ class StepLoss:
         """End the step, and return its losses. The next one that is added begins a new step."""
         self._is_closed = True
         return list(self._parts)
-
-
-def context_of(
-    step: int | None,
-    optimizers: Iterable[Any],
-    losses: list[Tensor],
-    loss_factor: Callable[[], float] | None = None,
-) -> FromTrainer:
-    """The loss and the learning rate, as a context that is read only if there is an incident.
-
-    `loss_factor` tells by what the sum of `losses` is too large.
-    """
-
-    def read() -> dict[str, Any]:
-        facts = {}
-        if losses:
-            total = sum(local_of(loss).sum().item() for loss in losses)
-            facts["loss"] = total / loss_factor() if loss_factor else total
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        if groups and "lr" in groups[0]:
-            facts["lr"] = groups[0]["lr"]
-        return facts
-
-    return FromTrainer(step, read)
 
 
 def require_release(

@@ -19,6 +19,7 @@ from .._guard.options import CommonOptions, MaxNorm
 from ._adapter import HostedClipper
 
 REPORTING_OPTIONS = ("blame", "on_skip", "incident_log")
+WATCHING_OPTIONS = ("watch_ranks", "watch_loss", "stop_on_divergence")
 _logger = logging.getLogger("fsdp_clip")
 
 
@@ -44,7 +45,7 @@ class UnsyncedClipper(HostedClipper):
         self.options["incident_log"] = log
         if not float(options["norm_type"]) > 0:
             raise ValueError("norm_type must be above 0, or shards cannot add up their norms.")
-        for name in ("blame", "track_weights", "watch_ranks"):
+        for name in ("blame", "track_weights", *WATCHING_OPTIONS):
             if isinstance(options[name], str):  # where "false" would count as true
                 raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
         self._told_step = 0  # the last skipped step that a log has told of
@@ -65,7 +66,7 @@ class UnsyncedClipper(HostedClipper):
 
     def metrics(self, is_logged: bool = True) -> dict[str, float]:
         """The last step's numbers. Every rank must call this, as it may end the run."""
-        self.clipper._guard.check_replayed_steps()
+        self.clipper._guard.check_replayed_steps(self._step or 0)
         metrics = super().metrics(is_logged)
         step = int(metrics["clip/last_skip_step"])
         if step > self._told_step and self.is_leader and not self.reports_incidents:

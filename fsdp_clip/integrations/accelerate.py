@@ -190,7 +190,7 @@ class _Attachment:
         with set_aside(others):
             inner = [step.optimizer.optimizer for step in steps]
             scaler, parts = self._accelerator.scaler, self._accelerator.gradient_accumulation_steps
-            norm = self._host.before_step(inner, scaler, None, lambda: parts).total_norm
+            norm = self._host.before_step(inner, scaler, None, lambda _: parts).total_norm
         self._has_news, is_skipped = True, self._host.incident is not None
         if is_skipped:
             for param in unclipped:

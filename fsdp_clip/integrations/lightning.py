@@ -132,7 +132,7 @@ class GradClipCallback(*_callback_classes()):  # type: ignore[misc]
         held = held_by([optimizer])
         params = shown_parameters(trainer.model) + self._first_parameters
         scaler = _scaler_of(trainer)
-        loss_scale = None if scaler is None else scaler.get_scale
+        loss_scale = None if scaler is None else lambda loss: scaler.scale(torch.ones_like(loss))
         with set_aside(param for param in params if id(param) not in held and param.is_leaf):
             self._host.before_step([optimizer], scaler, trainer.global_step + 1, loss_scale)
         is_logged = trainer._logger_connector.should_update_logs

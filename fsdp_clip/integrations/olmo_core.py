@@ -73,7 +73,7 @@ class GradClipCallback(CommonOptions, Callback):
         early, built_with = self.clipper, self._built_with
         self._build_host(module.max_grad_norm)
         for name in ASSIGNABLE:
-            if (value := getattr(early, name)) is not built_with[name]:
+            if (value := getattr(early, name)) is not built_with.get(name):
                 setattr(self.clipper, name, value)
         if isinstance(module, _Pipeline):
             self._host.bind_to_world(module.model_parts, module.pp_mesh)
@@ -112,12 +112,12 @@ class GradClipCallback(CommonOptions, Callback):
             trainer.record_metric(_TRUE_LOSS, true_loss, ReduceType.mean)
             loss.nan_to_num_(0, 0, 0)  # or the trainer would end the run when it logs this step
         self._host.begin(self.step)
-        context = self._host.context(self._optimizers, true_loss)
+        arguments = self._host.arguments(self._optimizers, true_loss)
         if isinstance(self._optimizers[0], SkipStepOptimizer):
-            result = self.clipper.clip_(skip=skip, context=context)
+            result = self.clipper.clip_(skip=skip, **arguments)
             self._step_skipping_optimizers(result)  # the module records their flag
         else:
-            result = self.clipper.step(self._optimizers, skip=skip, context=context)
+            result = self.clipper.step(self._optimizers, skip=skip, **arguments)
             trainer.record_metric(_SKIPPED, result.skipped)
         trainer.record_metric(common.OPTIM_GRAD_NORM_METRIC, result.total_norm)
         self._host.end(result)

@@ -17,7 +17,13 @@ from fsdp_clip import ClipResult, GradClipper, Rule
 from .._guard.optimizers import is_of_torchft
 from .._guard.options import CommonOptions, MaxNorm
 from ._adapter import require_release
-from ._pretraining import REPORTING_OPTIONS, UnsyncedClipper, options_in, whole_job
+from ._pretraining import (
+    REPORTING_OPTIONS,
+    WATCHING_OPTIONS,
+    UnsyncedClipper,
+    options_in,
+    whole_job,
+)
 from ._stored_count import StoredCount
 
 require_release("torchtitan", (0, 4), (0, 6))
@@ -65,7 +71,7 @@ class GuardedOptim(optim.Optim):
         def to_dict(self) -> dict[str, Any]:
             """As torchtitan's, which would drop the name of a rule, and complain of a path."""
             shown = copy.copy(self)
-            for name in ("max_norm", "skip_above", "incident_log"):
+            for name in ("max_norm", "skip_above", "skip_loss_above", "incident_log"):
                 if isinstance(value := getattr(self, name), (Rule, os.PathLike)):
                     setattr(shown, name, str(value))
             return optim.Optim.Config.to_dict(shown)
@@ -97,14 +103,18 @@ class GuardedOptim(optim.Optim):
             for logits in attention.max_attention_logits_H:
                 logits.nan_to_num_(0, 0)
         has_loss = self.pp_has_last_stage or not self.parallelism_context.pp_enabled
-        context = self._host.context(self.optimizers, loss if has_loss else None)
+        arguments = self._host.arguments(self.optimizers, loss if has_loss else None)
+        # torchtitan divides by the tokens of all ranks, so the loss that it logs is their sum.
+        mesh = self.parallelism_context.get_optional_mesh("loss")
+        if mesh is not None and arguments["loss"] is not None:
+            arguments["loss"] *= mesh.size()
         skip = ~loss.isfinite().all()
-        self._result = self.clipper.step(self.optimizers, skip=skip, context=context)
+        self._result = self.clipper.step(self.optimizers, skip=skip, **arguments)
         return self._result.total_norm
 
 
 def _causes_of_a_sync(config: GuardedOptim.Config) -> list[str]:
-    causes = [name for name in (*REPORTING_OPTIONS, "watch_ranks") if getattr(config, name)]
+    causes = [name for name in (*REPORTING_OPTIONS, *WATCHING_OPTIONS) if getattr(config, name)]
     if not all(getattr(each, "fused", False) for each in config.optimizer.optimizers):
         causes.append("an optimizer that is not fused")
     return causes

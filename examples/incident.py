@@ -117,7 +117,7 @@ def main():
     for step in range(1, args.steps + 1):
         tokens, hook = batch(step, replica).to(device), None
         if step == FAILING_STEP and replicas < 3:
-            say("With fewer than three replicas, no rank can stand out. So none goes bad here.")
+            say("It takes three replicas to single one out. So none goes bad here.")
         elif step == FAILING_STEP:
             say(f"From step {step} on, replica {replicas - 1} doubles its gradient.")
             if replica == replicas - 1:

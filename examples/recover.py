@@ -39,11 +39,12 @@ def train_and_recover(run, steps):
 class Run:
     """An ordinary training run with checkpoints. `bad_batches` stand in for whatever goes wrong."""
 
-    def __init__(self, layout, device, folder, bad_batches=(), **options):
+    def __init__(self, layout, device, bad_batches=(), folder=None, **options):
         self.model, self.replica = shard(Transformer().to(device), layout, device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, foreach=False)
         self.clipper = fsdp_clip.GradClipper(self.model, 1.0, **options)
         self.device, self.folder, self.bad_batches = device, folder, bad_batches
+        self.save(0)
 
     def loss_on(self, number, size=8):
         tokens = batch(number, self.replica, size).to(self.device)
@@ -56,7 +57,10 @@ class Run:
         loss = self.loss_on(number)
         loss.backward()
         self.clipper.step(self.optimizer, loss=loss, step_number=step)
-        if step % SAVE_EVERY == 0:
+        self.save(step)
+
+    def save(self, step):
+        if self.folder and step % SAVE_EVERY == 0:
             dcp.save(self.state(), checkpoint_id=self.folder / str(step))
 
     def state(self):
@@ -89,21 +93,23 @@ def main():
     bad = range(args.steps * 2 // 3, args.steps * 2 // 3 + 5)
 
     device = start()
+    say(f"Batches {bad[0]} to {bad[-1]} come with a learning rate 1,000 times too high.")
+    run = Run(args.layout, device)
+    train(run, args.steps)
+    say(f"Without the fault, the final loss is {run.final_loss():.3f}.")
+
+    run = Run(args.layout, device, bad, skip_above=fsdp_clip.Sigmas())
+    train(run, args.steps)
+    say(f"With it, and only skipping spikes, the final loss is {run.final_loss():.3f}.")
+
     with tempfile.TemporaryDirectory() as own_folder:
         folders = [Path(own_folder)]
         dist.broadcast_object_list(folders)  # on several hosts, it must be one that they share
-        setting = args.layout, device, folders[0]
-        say(f"Batches {bad[0]} to {bad[-1]} come with a learning rate 1,000 times too high.")
-        train(clean := Run(*setting), args.steps)
-        say(f"Without the fault, the final loss is {clean.final_loss():.3f}.")
-        train(spoilt := Run(*setting, bad, skip_above=fsdp_clip.Sigmas()), args.steps)
-        say(f"With it, and only skipping spikes, the final loss is {spoilt.final_loss():.3f}.")
         guards = {"skip_above": fsdp_clip.Sigmas(), "incident_log": args.incident_log}
-        train_and_recover(
-            saved := Run(*setting, bad, stop_on_divergence=True, **guards), args.steps
-        )
-        say(f"With recovery, the final loss is {saved.final_loss():.3f}.")
-        finish()
+        run = Run(args.layout, device, bad, folders[0], stop_on_divergence=True, **guards)
+        train_and_recover(run, args.steps)
+        say(f"With recovery, the final loss is {run.final_loss():.3f}.")
+    finish()
 
 
 if __name__ == "__main__":

@@ -399,7 +399,7 @@ def test_the_readmes_table_is_true():
 
 def test_every_public_signature_is_in_the_docs():
     text = re.sub(r",\s+", ", ", "\n".join(PAGES.values()))
-    not_called = {"ClipResult", "Explanation", "Incident", "Rule", "ValidationReport"}
+    not_called = {"ClipResult", "Explanation", "Incident", "Rule", "ValidationReport", "Diverged"}
     for name in set(fsdp_clip.__all__) - not_called:
         given = inspect.signature(getattr(fsdp_clip, name)).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])

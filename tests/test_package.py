@@ -58,7 +58,7 @@ def test_docstrings_describe_every_argument(name):
     public = getattr(fsdp_clip, name)
     own = vars(public).items() if inspect.isclass(public) else []
     methods = [getattr(public, key) for key, value in own if callable(value) and key[0] != "_"]
-    is_a_report = name in ("ClipResult", "Explanation", "Incident", "ValidationReport")
+    is_a_report = name in ("ClipResult", "Explanation", "Incident", "ValidationReport", "Diverged")
     for each in methods if is_a_report else [public, *methods]:
         described = re.findall(r"^    ([\w, ]+):", inspect.getdoc(each), re.MULTILINE)
         arguments = set(inspect.signature(each).parameters) - {"self"}

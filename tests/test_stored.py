@@ -36,6 +36,12 @@ def stored(name, release=1):
     return pickle.loads(pickle.loads(objects.read_bytes())[name])
 
 
+def as_released(metrics):
+    for added in ("clip/skip_limit", "clip/replays", "clip/norm_after"):
+        del metrics[added]
+    return metrics
+
+
 def fill(params, norm):
     for param in params:
         param.grad = torch.full_like(param, norm / 2)
@@ -83,7 +89,7 @@ def test_a_clipper_of_the_second_release_takes_the_step_that_it_took_there(name)
     assert hasattr(clipper, "note") == (name == "autoclip")
     for _ in range(2):  # from the pickle, and then from the state
         fill(net.parameters(), 9)
-        assert clipper.clip_().metrics() == near(metrics)
+        assert as_released(clipper.clip_().metrics()) == near(metrics)
         clipper.load_state_dict(state)
 
 
@@ -181,6 +187,7 @@ def test_new_pickles_name_only_public_paths():
         clipper.explain(),
         fsdp_clip.validate(net),
         ZClip(),
+        fsdp_clip.Diverged("text", 3),
     ]
     data = pickle.dumps([*things, *incidents])
     named = {argument for _, argument, _ in pickletools.genops(data) if isinstance(argument, str)}
@@ -245,7 +252,7 @@ HOMES = {
     "_audit.patch": "patch",
     "_guard.step": "ClipResult",
     "_guard.rules": "Rule AdaGC AutoClip Sigmas ZClip",
-    "_reports": "Explanation Incident ValidationReport",
+    "_reports": "Diverged Explanation Incident ValidationReport",
     "_diagnostics.validate": "validate",
 }
 PICKLED_NAMES = [(f"fsdp_clip.{home}", name) for home in HOMES for name in HOMES[home].split()]
@@ -314,7 +321,7 @@ def test_a_clipper_of_the_third_release_takes_the_step_that_it_took_there(
     assert clipper.max_consecutive_skips == (1 if name == "flags" else None)
     fill(nn.ModuleList(nets).parameters(), 0.5)
     result = clipper.clip_()
-    assert result.metrics() == near(metrics)
+    assert as_released(result.metrics()) == near(metrics)
     assert result.skipped == (name == "sigmas")  # whose floor stays 0
     if name == "log":
         clipper.clip_(skip=True)
@@ -344,7 +351,9 @@ def test_the_reports_of_the_third_release(tmp_path):
     fill(net.parameters(), math.nan)
     GradClipper(net, 1.0, incident_log=log).clip_()
     first, _, new = map(json.loads, log.read_text().splitlines())
-    assert log.read_text().startswith(old) and first.keys() == new.keys()
+    added = {"attempt", "loss", "loss_limit", "recent_losses", "last_good_step"}
+    assert log.read_text().startswith(old) and first.keys() | added == new.keys()
+    assert (incident.loss, incident.recent_losses, incident.last_good_step) == (None, [], None)
 
 
 WITHOUT_US = """

@@ -70,21 +70,24 @@ class Logs:
     Attributes:
         cut_lines: How many lines a kill has left unfinished.
         divergences: By attempt and last good step, the last step that belongs to it.
+        risen: Those of them in which the loss rose. In the others, the run only skipped.
     """
 
     def __init__(self) -> None:
         self.cut_lines = 0
         self.attempts: list[Attempt] = []
         self.divergences: dict[Attempt, dict[int, int]] = {}
+        self.risen: set[tuple[Attempt, int | None]] = set()
         self.curves: deque[Curve] = deque(maxlen=_MOST_CURVES)
         self._steps, self._times = array("q"), array("d")
         self._norms, self._losses = array("f"), array("f")
         self._kinds: list[Kind] = []
         self._attempts: list[Attempt] = []
         self._known_kinds: dict[tuple[Any, ...], Kind] = {}
+        self._in_file: dict[str | None, Attempt] = {}
 
     def read(self, path: str) -> None:
-        self._in_file: dict[str | None, Attempt] = {}
+        self._in_file.clear()  # so a copy of a file counts as a later attempt, and not twice
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 texts = iter(functools.partial(file.readline, _LONGEST_LINE), "")
@@ -131,6 +134,7 @@ class Logs:
             ends = self.divergences.setdefault(attempt, {})
             ends[kind.last_good_step] = max(step, ends.get(kind.last_good_step, step))
         if kind.reason == "diverged":
+            self.risen.add((attempt, kind.last_good_step))
             norms, losses = (fields.get(key, ()) for key in ("recent_norms", "recent_losses"))
             self.curves.append(
                 Curve(step, [*map(float, norms), norm], [*map(float, losses), self._losses[-1]])
@@ -142,8 +146,10 @@ class Logs:
             fields.get("skipped", True),
             fields.get("replay"),
         )
-        hosts, last_good = tuple(fields.get("suspect_hosts", ())), fields.get("last_good_step")
-        key = reason, skipped, replay, hosts, last_good
+        hosts, last_good = fields.get("suspect_hosts", []), fields.get("last_good_step")
+        if not isinstance(hosts, list):
+            raise TypeError
+        key = reason, skipped, replay, last_good, *hosts
         if key not in self._known_kinds:
             self._known_kinds[key] = Kind(
                 printable(reason),

@@ -6,49 +6,56 @@ import math
 from array import array
 from collections import defaultdict
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .logs import Logs
 
-_REASONS = "spike", "nonfinite", "loss", "diverged", "rank", "drift", "requested", "overflow"
+Points = dict[str, "array[float]"]  # by reason, each incident's step and then its value
+_REASONS = ["spike", "nonfinite", "loss", "diverged", "rank", "drift", "requested", "overflow"]
+_REASONS += ["other"]
 _MOST_MARKED = 20  # divergences
 
 
 def plot(logs: Logs, last_good_steps: list[int], path: str) -> None:
     """The norms, and below them the losses if the logs have any."""
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    has_losses = bool(logs.curves)
+    norms: Points = defaultdict(lambda: array("d"))
+    losses: Points = defaultdict(lambda: array("d"))
     for line in logs.lines():
         # A log's own text could be taken for a formula.
         reason = line.kind.reason if line.kind.reason in _REASONS else "other"
-        points[reason].extend((line.step, line.norm, line.loss))
-        has_losses = has_losses or math.isfinite(line.loss)
+        norms[reason].extend((line.step, line.norm))
+        if math.isfinite(line.loss):
+            losses[reason].extend((line.step, line.loss))
 
-    figure = Figure(figsize=(9, 3.2 + 2.2 * has_losses), layout="constrained")
-    panels = figure.subplots(1 + has_losses, sharex=True, squeeze=False)[:, 0]
-    for column, (axes, label) in enumerate(zip(panels, ("gradient norm", "loss"), strict=False), 1):
-        for curve in logs.curves:
-            values = curve.norms if column == 1 else curve.losses
-            axes.plot(range(curve.step + 1 - len(values), curve.step + 1), values, color="0.6")
-        for reason, values in points.items():
-            color = f"C{(*_REASONS, 'other').index(reason)}"
-            axes.plot(values[::3], values[column::3], "o", markersize=4, color=color, label=reason)
+    count = 2 if losses or logs.curves else 1
+    figure = Figure(figsize=(9, 1 + 2.2 * count), layout="constrained")
+    panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
+    _draw(panels[0], "gradient norm", norms, [(each.step, each.norms) for each in logs.curves])
+    if count == 2:
+        _draw(panels[1], "loss", losses, [(each.step, each.losses) for each in logs.curves])
+    for axes in panels:
         for index, step in enumerate(last_good_steps[-_MOST_MARKED:]):
-            name = None if index else "last good step"
-            axes.axvline(step, color="black", linestyle="--", linewidth=1, label=name)
-        if axes.dataLim.ymin > 0 and math.isfinite(axes.dataLim.ymin):
-            axes.set_yscale("log")
-        axes.set_ylabel(label)
-
-    # Norms that are not finite sit on the upper edge.
-    top = panels[0].get_xaxis_transform()
-    for reason, values in points.items():
-        pairs = zip(values[::3], values[1::3], strict=True)
-        steps = array("d", (step for step, norm in pairs if not math.isfinite(norm)))
-        style = {"color": f"C{(*_REASONS, 'other').index(reason)}", "clip_on": False}
-        if steps:
-            panels[0].plot(steps, array("d", [1]) * len(steps), "^", transform=top, **style)
+            label = None if index else "last good step"
+            axes.axvline(step, color="black", linestyle="--", linewidth=1, label=label)
     panels[-1].set_xlabel("step")
-    if points:
+    if norms:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(path, dpi=110)
+
+
+def _draw(axes: Axes, label: str, points: Points, curves: list[tuple[int, list[float]]]) -> None:
+    """Values that are not finite sit on the upper edge."""
+    for last, curve in curves:
+        axes.plot(range(last + 1 - len(curve), last + 1), curve, color="0.6")
+    for reason, pairs in points.items():
+        steps, values = np.frombuffer(pairs).reshape(-1, 2).T
+        color = f"C{_REASONS.index(reason)}"
+        axes.plot(steps, values, "o", markersize=4, color=color, label=reason)
+        if len(off := steps[~np.isfinite(values)]):
+            edge = axes.get_xaxis_transform()
+            axes.plot(off, np.ones_like(off), "^", color=color, transform=edge, clip_on=False)
+    if 0 < axes.dataLim.y0 < math.inf:
+        axes.set_yscale("log")
+    axes.set_ylabel(label)

@@ -16,7 +16,8 @@ from .._reports import printable
 from .logs import Attempt, Line, LogError, Logs
 
 _GAP = 10  # steps without an incident that an episode may span
-_MOST_EPISODES, _MOST_HOSTS, _MOST_REASONS, _WIDTH = 8, 5, 4, 100
+_MOST_EPISODES, _MOST_HOSTS, _WIDTH = 8, 5, 100
+_OF_WATCHES = {"diverged", "rank", "drift"}
 _LONG_STREAK = 10  # skips in a row
 
 
@@ -53,6 +54,7 @@ class Episode:
     first: Line
     last: Line
     last_good: int = -1  # if the run has diverged
+    has_risen: bool = False  # the loss
     reasons: dict[str, int] = field(default_factory=dict)
     hosts: dict[str, int] = field(default_factory=dict)
 
@@ -60,7 +62,7 @@ class Episode:
     def weight(self) -> tuple[bool, int, int]:
         """The watches' reports come first, and overflows last."""
         count = sum(self.reasons.values()) - self.reasons.get("overflow", 0)
-        return "rank" in self.reasons or "drift" in self.reasons, count, self.first.step
+        return not _OF_WATCHES.isdisjoint(self.reasons), count, self.first.step
 
 
 class Summary:
@@ -73,6 +75,7 @@ class Summary:
         self.streak = range(0)  # the last skips in a row
         self.steps: list[int] = []  # the first and the last
         self._spans = {attempt: sorted(ends.items()) for attempt, ends in logs.divergences.items()}
+        self._risen = logs.risen
         self._divergences: dict[tuple[Attempt, int], Episode] = {}
         self.largest = heapq.nlargest(_MOST_EPISODES, self._episodes(logs), lambda e: e.weight)
         self.divergences = sorted(self._divergences.values(), key=lambda e: e.first.attempt.start)
@@ -101,7 +104,7 @@ class Summary:
         if last_good is None:
             return None
         if (key := (line.attempt, last_good)) not in self._divergences:
-            self._divergences[key] = Episode(line, line, last_good)
+            self._divergences[key] = Episode(line, line, last_good, key in self._risen)
             self.episode_count += 1
         return self._divergences[key]
 
@@ -116,8 +119,7 @@ class Summary:
         episode.last = line
         episode.reasons[kind.reason] = episode.reasons.get(kind.reason, 0) + 1
         # Once the weights are damaged, and in an overflow, a rank stands out by chance.
-        is_after_damage = episode.last_good >= 0 and step > episode.last_good + 1
-        is_by_chance = is_after_damage and kind.skipped and kind.reason in ("spike", "loss")
+        is_by_chance = episode.has_risen and kind.skipped and step > episode.last_good + 1
         for host in () if is_by_chance or kind.reason == "overflow" else kind.hosts:
             self.hosts[host] += 1
             episode.hosts[host] = episode.hosts.get(host, 0) + 1
@@ -129,12 +131,10 @@ def _text(summary: Summary, logs: Logs) -> Iterator[str]:
         yield f"There is no incident.{cut}"
         return
     attempts = len({attempt.name or attempt for attempt in logs.attempts})
-    yield from _wrapped(
-        f"{_count(summary.reasons.total(), 'incident')} in {_steps(*summary.steps)}, from "
-        f"{_count(attempts, 'attempt')}: {_tally(summary.reasons)}. That is "
-        f"{_count(summary.episode_count, 'episode')}, with {_count(summary.skips, 'skipped step')}."
-        f"{cut}"
-    )
+    incidents, steps = _count(summary.reasons.total(), "incident"), _steps(*summary.steps)
+    episodes, skips = _count(summary.episode_count, "episode"), _count(summary.skips, "skip")
+    yield f"{incidents} in {steps}, from {_count(attempts, 'attempt')}: {episodes}, {skips}.{cut}"
+    yield from _wrapped(f"Reasons: {_tally(summary.reasons, most=8)}")
     yield ""
     yield from _table(summary)
     yield ""
@@ -153,7 +153,7 @@ def _table(summary: Summary) -> Iterator[str]:
     rows = [("Steps", "Began (UTC)", "What happened")]
     for episode in sorted(shown, key=lambda each: each.first.step):
         time = datetime.fromtimestamp(episode.first.time, timezone.utc)
-        what = [_tally(Counter(episode.reasons))]
+        what = [_tally(Counter(episode.reasons), most=2)]
         if episode.last_good >= 0:
             what.append(f"last good step {episode.last_good}")
         if episode.hosts:
@@ -205,7 +205,7 @@ def _advice(summary: Summary, logs: Logs) -> Iterator[str]:
 
 def _after_a_divergence(latest: Episode, summary: Summary, logs: Logs) -> Iterator[str]:
     good, attempt = latest.last_good, latest.first.attempt
-    what = "diverged" if "diverged" in latest.reasons else "ended in skips"
+    what = "diverged" if latest.has_risen else "ended in skips"
     yield (
         f"The run {what} after step {good}. Resume from a checkpoint of that step or an earlier "
         f"one, and leave out the batches from step {good + 1} on, or lower the learning rate. If "
@@ -217,11 +217,11 @@ def _after_a_divergence(latest: Episode, summary: Summary, logs: Logs) -> Iterat
         yield f"An earlier attempt went bad after step {lowest}. Check that the run went back then."
 
 
-def _tally(reasons: Counter[str]) -> str:
-    """A divergence is never among those that are left out."""
-    order = sorted(reasons, key=lambda reason: (reason != "diverged", -reasons[reason]))
-    parts = [f"{reasons[reason]:,} {reason}" for reason in order[:_MOST_REASONS]]
-    others = sum(reasons[reason] for reason in order[_MOST_REASONS:])
+def _tally(reasons: Counter[str], most: int) -> str:
+    """The watches' reports come first, as they are few and matter most."""
+    order = sorted(reasons, key=lambda reason: (reason not in _OF_WATCHES, -reasons[reason]))
+    parts = [f"{reasons[reason]:,} {reason}" for reason in order[:most]]
+    others = sum(reasons[reason] for reason in order[most:])
     return ", ".join([*parts, f"{others:,} other"] if others else parts)
 
 

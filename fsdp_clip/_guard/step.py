@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
 from .._core import devices
@@ -182,12 +181,13 @@ def _read_each(*parts: float | Tensor | None) -> list[list[float]]:
 
 def _norm_after(total: float, scale: float, parts: list[float], order: float) -> float:
     """The norm of the gradients as the clip has left them."""
-    if order == 0 or not math.isfinite(total):  # order 0 counts the gradients that are not zero
+    if order == 0 or not 0 < total < math.inf:  # order 0 counts the gradients that are not zero
         return total
+    parts = [part for part in parts if part]  # one may be empty
     if not parts:
         return total * scale
-    nonzero = [part for part in parts if part] or [0.0]  # a part may be empty
-    return vector_norm(torch.tensor(nonzero, dtype=torch.float64, device=CPU), order).item()
+    unit = max(parts) if order > 0 else min(parts)  # so that no power overflows
+    return unit * sum((part / unit) ** order for part in parts) ** (1 / order)
 
 
 def record(

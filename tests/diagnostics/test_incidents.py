@@ -297,10 +297,10 @@ parameter        norm   share
 2.w                 3   36.0%""",
     )
     (line,) = read(tmp_path / "log")
-    assert line.pop("time").endswith("+00:00")
+    assert line.pop("time").endswith("+00:00") and line.pop("attempt").isalnum()
     assert_expected_inline(
         json.dumps(line),
-        """{"step": 1, "reason": "nonfinite", "total_norm": "nan", "limit": "inf", "skipped": true, "recent_norms": [], "context": {}, "suspect_contexts": {}, "replay": null, "nonfinite": ["0.w", "1.w"], "largest": [["3.w", 4.0], ["2.w", 3.0]], "origin": "1.w", "rank_norms": {}, "suspect_ranks": [], "suspect_hosts": [], "drifted": [], "first_module": null, "phase": null, "micro_batch": null}""",
+        """{"step": 1, "reason": "nonfinite", "total_norm": "nan", "limit": "inf", "skipped": true, "recent_norms": [], "context": {}, "suspect_contexts": {}, "replay": null, "loss": null, "loss_limit": "inf", "recent_losses": [], "last_good_step": null, "nonfinite": ["0.w", "1.w"], "largest": [["3.w", 4.0], ["2.w", 3.0]], "origin": "1.w", "rank_norms": {}, "suspect_ranks": [], "suspect_hosts": [], "drifted": [], "first_module": null, "phase": null, "micro_batch": null}""",
     )
 
 

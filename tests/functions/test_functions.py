@@ -40,7 +40,7 @@ def test_only_the_contract_is_public():
     assert public == set(fsdp_clip.__all__)
     assert_expected_inline(
         " ".join(sorted(public)),
-        """AdaGC AutoClip ClipResult Explanation GradClipper Incident Rule Sigmas ValidationReport ZClip clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm mark_sharded mark_tied patch validate""",
+        """AdaGC AutoClip ClipResult Diverged Explanation GradClipper Incident Rule Sigmas ValidationReport ZClip clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ get_total_norm mark_sharded mark_tied patch validate""",
     )
 
 

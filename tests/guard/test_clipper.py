@@ -118,6 +118,9 @@ def test_results_and_metrics_outlast_later_steps(device):
             "clip/scale": 0.125,
             "clip/rate": 2 / 3,
             "clip/skips": 1,
+            "clip/skip_limit": 10,
+            "clip/replays": 0,
+            "clip/norm_after": 2.5,
         }
     )
 

@@ -79,7 +79,7 @@ was skipped (spike): its norm of 9 is above the limit of 5
 was skipped (requested): a rank or a rule asked for that
 was skipped (overflow): a gradient overflowed under the loss scale
 was skipped (nonfinite): a gradient is not finite
-4 steps in a row were skipped, more than max_consecutive_skips=0. The last was skipped (nonfinite): a gradient is not finite. Resume from a checkpoint once that is fixed. If such a run is meant to go on, raise the limit or pass None.
+4 steps in a row were skipped, more than max_consecutive_skips=0. The last was skipped (nonfinite): a gradient is not finite. Resume from a checkpoint of step 0 or earlier once that is fixed. If such a run is meant to go on, raise the limit or pass None.
 Gradient norm nan: 1 of 1 parameters not finite
 parameter        norm   share
 w                 nan  <- probably began here""",

@@ -33,7 +33,7 @@ def _layers(device, name):
     metrics = clipper.clip_().metrics()
     biases = true_norm(param.grad for name, param in twin.named_parameters() if "bias" in name)
     assert (metrics["grad_norm"], metrics["grad_norm/biases"]) == near((job.true_norm(), biases))
-    assert len(metrics) == 6
+    assert len(metrics) == 9
 
 
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp1-full_shard", "ddp"])

@@ -38,7 +38,9 @@ def _compare(run, normal, faults, steps):
     for step in range(steps):
         fault = faults.get(step)
         result = run.closure_step(step, fault)
-        assert (run.everything(), result.metrics()) == wanted[step], step
+        everything, metrics = wanted[step]
+        metrics["clip/replays"] = sum(faulty <= step for faulty in faults)
+        assert (run.everything(), result.metrics()) == (everything, metrics), step
         assert not result.skipped and result.loss.isfinite()
         reports = [(i.step, i.reason, i.replay, i.skipped) for i in result.incidents]
         reason = "nonfinite" if fault and math.isnan(fault.factor) else "spike"

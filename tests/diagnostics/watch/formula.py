@@ -10,6 +10,11 @@ def off_in(block, peer_sets):
     for peers in peer_sets:
         rows = [[row[rank] for rank in peers] for row in block]
         rows = [row for row in rows if all(map(math.isfinite, row))]
+        if len(peers) == 2:
+            wins = sum(a > 2 * b for a, b in rows), sum(b > 2 * a for a, b in rows)
+            tosses = sum(wins)
+            chance = sum(math.comb(tosses, k) for k in range(max(wins), tosses + 1)) / 2**tosses
+            off.update(peers if 2 * chance < 1e-5 else ())
         if len(peers) < 3 or not rows:
             continue
         middles = [median(row) for row in rows]

@@ -117,7 +117,7 @@ STREAMS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world", [3, 4, 8, 64, 4096])
+@pytest.mark.parametrize("world", [2, 3, 4, 8, 64, 4096])
 @pytest.mark.parametrize("kind", STREAMS)
 def test_normal_ranks_raise_no_alarm(kind, world):
     torch.manual_seed(world)
@@ -139,3 +139,11 @@ def test_a_bad_rank_is_named_once_and_again_after_a_normal_block(world, factor):
     stream[20:80, 2] *= factor
     stream[100:, 2] *= factor
     assert named_by_us(stream, [range(world)]) == {40: [2], 120: [2]}
+
+
+@pytest.mark.parametrize("factor", [0, 0.1, 10])
+def test_of_two_peers_both_are_named(factor):
+    torch.manual_seed(0)
+    stream = (torch.randn(100, 4) / 2).exp()
+    stream[20:80, 2] *= factor
+    assert named_by_us(stream, [[0, 2], [1, 3]]) == {40: [0, 2]}

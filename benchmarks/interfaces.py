@@ -7,6 +7,7 @@ import functools
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from contenders import (
     Case,
     Contender,
@@ -183,6 +184,22 @@ def guarded(models, call, **options):
     return Case([first, step_by_hand(workload, optimizer)])
 
 
+def with_loss(models, **options):
+    """The peer all-reduces the loss, and reads it to compare it with a limit."""
+    workload = models.fsdp2()
+    optimizer, loss = IdleOptimizer(workload.parameters), torch.ones((), device=workload.device)
+
+    def by_hand(limit):
+        dist.all_reduce(total := loss.clone())
+        norm = clip_by_hand(workload.model.parameters(), limit)
+        if torch.isfinite(norm) and total.item() / dist.get_world_size() < 2:
+            optimizer.step()
+        return norm
+
+    first = clipper(workload, call=lambda guard: guard.step(optimizer, loss=loss), **options)
+    return Case([first, Contender("by hand", by_hand, workload)])
+
+
 def with_closure(models):
     """The forward and the backward are inside the call, so this times whole steps."""
     workload = models.fsdp2()
@@ -236,6 +253,8 @@ INTERFACES = {
     "step-tracked": functools.partial(
         guarded, call=logged_step, track="layers", skip_above=fsdp_clip.Sigmas()
     ),
+    "step-watch-loss": functools.partial(with_loss, watch_loss=True),
+    "step-skip-loss": functools.partial(with_loss, skip_loss_above=fsdp_clip.Sigmas()),
     "step-closure": with_closure,
     "step-scaler": scaled,
     "step-scaler-sharded": functools.partial(scaled, sharded=True),

@@ -75,6 +75,16 @@ def test_the_planted_incidents_are_reported(tmp_path, layout, world, suspects):
     assert ("showed a fault (rank)" in output) == (world > 2) != ("none goes bad" in output)
 
 
+def test_a_run_recovers_from_a_divergence(tmp_path):
+    options = "--steps", 100, "--incident-log", tmp_path / "log"
+    output = fork_script(2, "examples/recover.py", *options)
+    clean, spoilt, recovered = map(float, re.findall(r"final loss is ([\d.]+)\.", output))
+    assert recovered == near(clean, 0.05) and spoilt > 1.5 * clean
+    assert "Batches 66 to 70" in output and "The last good step is 65." in output
+    assert output.count("Going back") == output.count("to the checkpoint of step 50.") == 1
+    assert json.loads((tmp_path / "log").read_text().splitlines()[-1])["reason"] == "diverged"
+
+
 @pytest.mark.parametrize("lora", [(), ("--lora", 2)])
 def test_finetuning_resumes_where_it_stopped(tmp_path, lora):
     pytest.importorskip("peft")
@@ -126,7 +136,7 @@ def _benchmark(folder, *arguments):
 def test_the_benchmark_times_every_interface_beside_a_peer(tmp_path):
     small = "--sizes", "small", "--dtypes", "float32", "--layers", 1
     cases, output = _benchmark(tmp_path, "--architecture", "built-in", *small)
-    assert len(cases) == 24
+    assert len(cases) == 26
     for title, (ours, peer, *_) in cases.items():
         is_local = title.split()[0] in ("unsharded", "ddp", "value", "step-scaler")
         assert ours["collectives"] == (not is_local) or title.startswith("step-closure"), title

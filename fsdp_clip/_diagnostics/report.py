@@ -191,6 +191,7 @@ def _advice(summary: Summary, logs: Logs) -> Iterator[str]:
     if summary.vanished:
         yield f"{_count(summary.vanished, 'fault')} vanished in a second run. Suspect the hardware."
     bad_steps = sum(summary.reasons[reason] for reason in ("spike", "nonfinite", "loss"))
+    bad_steps -= summary.vanished
     (host, most), *_ = summary.hosts.most_common(1) or [("", 0)]
     if most >= 3 and 2 * most > summary.hosts.total():
         yield (

@@ -41,7 +41,8 @@ class Reporter:
 
     def start_attempt(self) -> None:
         """Forget the steps so far, as the run starts or resumes. This does not communicate."""
-        self._attempt = uuid.uuid4().hex[:12]
+        self._attempt = _new_id()
+        self._last_number = 0  # that the caller gave
         self._loss_watch = LossWatch() if self._options.watch_loss else None
         self._recent: deque[tuple[Tensor, torch.dtype]] = deque(maxlen=_RECENT)  # on the device
         self._recent_losses: deque[Tensor] = deque(maxlen=_RECENT)
@@ -62,6 +63,10 @@ class Reporter:
         """
         gradients, norms, result = step.gradients, step.decision.norms, step.result
         losses, divergence = step.decision.losses, None
+        if step.given_number is not None:
+            if step.given_number < self._last_number:  # the loop went back without loading a state
+                self._attempt = _new_id()
+            self._last_number = step.given_number
         found = [known] if known else []
         if not known and step.skips_in_a_row and self._options.reports_skips:
             found.append(self.skip_incident(step, context))
@@ -177,6 +182,10 @@ class Reporter:
                     append_to_log(log, incident, attempt)
                 if not incident.skipped:
                     _logger.warning("%s", incident)
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 def _suspects_among(losses: Losses) -> dict[int, str]:

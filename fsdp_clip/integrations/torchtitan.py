@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from operator import is_
 from typing import Any
 
@@ -67,6 +67,13 @@ class GuardedOptim(optim.Optim):
                     f"{_GRAPH} cannot capture the host sync of {' and '.join(causes)}. "
                     "Turn it off, or use fused optimizers and leave such options out."
                 )
+
+        def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+            """An earlier release's pickle lacks some options, and a slot has no default."""
+            defaults = {field.name: field.default for field in fields(CommonOptions)}
+            attributes, slots = state
+            for name, value in (defaults | (attributes or {}) | slots).items():
+                setattr(self, name, value)
 
         def to_dict(self) -> dict[str, Any]:
             """As torchtitan's, which would drop the name of a rule, and complain of a path."""

@@ -170,6 +170,13 @@ def test_a_real_log_with_a_resume(told, tmp_path):
     assert "Last good step: 58\n" in text
 
 
+def test_a_loop_that_goes_back_without_loading_the_clippers_state(told, tmp_path):
+    clipper = GradClipper(with_grad(torch.ones(1)), 1.0, incident_log=tmp_path / "real")
+    for step in (*range(1, 20), *range(10, 30)):
+        clipper.clip_(skip=step in (5, 15), step_number=step)
+    assert told(tmp_path / "real").startswith("2 incidents in steps 5 to 15, from 2 attempts")
+
+
 CLEAN = "".join(f"{each}\n" for each in NIGHT)
 FORMS = {
     "crlf": CLEAN.replace("\n", "\r\n"),

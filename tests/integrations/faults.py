@@ -4,9 +4,13 @@ import json
 import logging
 import math
 
+import pytest
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fsdp_clip import Sigmas
+from fsdp_clip import Diverged, Sigmas
+
+from ..support.oracle import near
 
 SPIKE = 1e4
 FAULTS = {2: "forward", 4: "spike", 5: "backward"}
@@ -24,6 +28,31 @@ def plant(layer, fault_now):
         return output
 
     layer.register_forward_hook(spoil)
+
+
+DAMAGE, NOTICED = 45, 60  # steps
+
+
+def until_it_diverges(train, step_now, log, rate=30.0):
+    """Train with far too high a learning rate from `DAMAGE` on. Returns the incident's line."""
+
+    def raise_the_rate(optimizer, *_):
+        for group in optimizer.param_groups if step_now() >= DAMAGE else ():
+            group["lr"] = rate
+
+    with register_optimizer_step_pre_hook(raise_the_rate), pytest.raises(Diverged) as caught:
+        train()
+    assert (step_now(), caught.value.last_good_step) == (NOTICED, DAMAGE - 1)
+    dist.barrier()
+    line = json.loads(log.read_text().splitlines()[-1])
+    assert (line["step"], line["reason"], line["suspect_ranks"]) == (NOTICED, "diverged", [])
+    return line
+
+
+def assert_has_losses(line, by_step):
+    """Those before the damage are the trainer's own."""
+    ours = dict(zip(range(NOTICED - 32, DAMAGE), line["recent_losses"], strict=False))
+    assert ours == near({step: by_step[step] for step in ours}, 1e-3) and len(ours) == 17
 
 
 def _culprits(is_culprit):
@@ -74,5 +103,8 @@ BAD_OPTIONS = [
     {"incident_log": 3},
     {"blame": "false"},
     {"watch_ranks": "false"},
+    {"skip_loss_above": "high"},
+    {"watch_loss": "false"},
+    {"stop_on_divergence": "false"},
     {"blames": True},
 ]

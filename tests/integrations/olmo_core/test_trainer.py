@@ -21,7 +21,14 @@ from ...support.oracle import error_of, near
 from ...support.simulation import pose_as_accelerator
 from ...support.training import bits
 from ...support.watch import Watch
-from ..faults import FAULTS, assert_reported, assert_watched, listen
+from ..faults import (
+    FAULTS,
+    assert_has_losses,
+    assert_reported,
+    assert_watched,
+    listen,
+    until_it_diverges,
+)
 from .trainer import ADAMW, MAX_NORM, WORLDS, Run, module_config, tiny_module, trainer_config
 
 NORM, LOSS, SKIPPED = "optim/total grad norm", "train/CE loss", "optim/step skipped"
@@ -277,3 +284,15 @@ def _added_and_removed(device, folder):
 
 def test_checkpoints_load_with_and_without_the_callback(tmp_path):
     run_ranks(2, _added_and_removed, tmp_path)
+
+
+def _diverges(device, layout, kind, folder):
+    clip = GradClipCallback(stop_on_divergence=True, incident_log=folder / "log")
+    run = make(device, folder, layout, kind, clip, steps=70)
+    line = until_it_diverges(run.train, lambda: run.trainer.global_step, folder / "log")
+    assert_has_losses(line, run.logged(LOSS))
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("fsdp", "skipping"), ("pipeline", "adamw")])
+def test_a_divergence_ends_the_run(layout, kind, tmp_path):
+    run_ranks(WORLDS[layout], _diverges, layout, kind, tmp_path, deadline=240)

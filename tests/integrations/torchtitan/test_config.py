@@ -1,6 +1,7 @@
 """GuardedOptim in torchtitan's configurations."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -45,6 +46,12 @@ def test_a_bad_option_fails_at_once(option):
     assert name in error_of((TypeError, ValueError), GuardedOptim.Config, **option)
 
 
+def test_a_pickle_without_the_later_options():
+    config = GuardedOptim.Config(track="layers")
+    del config.skip_loss_above, config.watch_loss, config.stop_on_divergence
+    assert pickle.loads(pickle.dumps(config)) == GuardedOptim.Config(track="layers")
+
+
 def test_a_field_that_is_assigned_later_is_checked_too():
     config = GuardedOptim.Config()
     assert "blames" in error_of(AttributeError, setattr, config, "blames", True)
@@ -57,6 +64,8 @@ def test_a_field_that_is_assigned_later_is_checked_too():
     [
         {"blame": True},
         {"watch_ranks": True},
+        {"watch_loss": True},
+        {"stop_on_divergence": True},
         {"on_skip": print},
         {"incident_log": "incidents.jsonl"},
         {

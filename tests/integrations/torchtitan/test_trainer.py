@@ -30,7 +30,14 @@ from ...support.harness import ROOT, run_ranks
 from ...support.oracle import error_of, near
 from ...support.simulation import pose_as_accelerator
 from ...support.watch import Watch
-from ..faults import FAULTS, assert_reported, assert_watched, listen
+from ..faults import (
+    FAULTS,
+    assert_has_losses,
+    assert_reported,
+    assert_watched,
+    listen,
+    until_it_diverges,
+)
 
 
 def assert_same_weights(ours, theirs):
@@ -282,3 +289,19 @@ def _dry_run(_, folder):
 
 def test_a_dry_run_of_a_larger_job(tmp_path):
     run_ranks(1, _dry_run, tmp_path, backend=None)
+
+
+def _diverges(_, layout, folder):
+    guard = {"stop_on_divergence": True, "incident_log": folder / "log"}
+    config = config_for(folder, layout, guard, steps=70)
+    config.optim.lr_scheduler.total_steps = 70
+    run = Run(config)
+    line = until_it_diverges(run.train, lambda: run.engine.num_completed_steps + 1, folder / "log")
+    if dist.get_rank() == dist.get_world_size() - 1:  # in the last stage
+        losses = {step: row["loss_metrics/global_avg_loss"] for step, row in run.logs.items()}
+        assert_has_losses(line, losses)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "pipeline"])
+def test_a_divergence_ends_the_run(layout, tmp_path):
+    run_ranks(LAYOUTS[layout][0], _diverges, layout, tmp_path, deadline=240)

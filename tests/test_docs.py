@@ -3,11 +3,11 @@
 import ast
 import contextlib
 import inspect
+import itertools
 import json
 import math
 import os
 import re
-import socket
 import sys
 
 import pytest
@@ -188,22 +188,15 @@ def closure(device, _):
 
 
 @contextlib.contextmanager
-def hosts(device, folder):
-    """The last release began this log, and a run was killed in it."""
-    job, log = build("fsdp2", device), folder / "incidents.jsonl"
-    if dist.get_rank() == 0:
-        log.write_text((ROOT / "tests/data/release_2/incidents.jsonl").read_text() + '{"time": ')
-    socket.gethostname = lambda: f"node{dist.get_rank()}"
-    clipper = fsdp_clip.GradClipper(job.model, 1.0, incident_log=log, watch_ranks=True)
-    for scaler in (None, torch.amp.GradScaler("cpu")):
-        loss = job.loss() * (math.nan if dist.get_rank() else 1)
-        (scaler.scale(loss) if scaler else loss).backward()
-        clipper.step(torch.optim.SGD(job.model.parameters()), scaler)
-        job.model.zero_grad()
+def divergence(device, folder):
+    model, steps = build("fsdp2", device).model, itertools.count(1)
+    model.register_forward_hook(lambda _, args, loss: loss * (9 if next(steps) >= 45 else 1))
+    names = {"model": model, "batches": [batch(step, dist.get_rank()) for step in range(70)]}
+    names |= {"optimizer": torch.optim.SGD(model.parameters()), "folder": folder}
+    with pytest.raises(fsdp_clip.Diverged, match="The last good step is 43"):
+        yield names
     dist.barrier()
-    names = {"folder": folder}
-    yield names
-    assert names["accused"] == {"node1": 3, "node0": 1}
+    assert json.loads((folder / "incidents.jsonl").read_text())["step"] == 60
 
 
 @contextlib.contextmanager

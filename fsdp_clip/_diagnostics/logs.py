@@ -21,8 +21,8 @@ from .._reports import printable
 _START = '{"time": "'  # of every line that we write
 _LONGEST_LINE = 2**24  # characters; 100,000 ranks take a quarter of that
 _MOST_CURVES = 20
-# Most of a line is floats that no report reads, and converting those would take most of the time.
-_decode = json.JSONDecoder(parse_float=str).decode
+# Most of a line is floats that no report reads. Leaving them as text takes a third of the time.
+_decode = json.JSONDecoder(parse_float=str.strip).decode
 
 
 class LogError(Exception):
@@ -89,7 +89,7 @@ class Logs:
     def read(self, path: str) -> None:
         self._in_file.clear()  # so a copy of a file counts as a later attempt, and not twice
         try:
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
+            with open(path, encoding="utf-8", errors="replace") as file:
                 texts = iter(functools.partial(file.readline, _LONGEST_LINE), "")
                 for number, text in enumerate(texts, 1):
                     if not self._add_text(text):
@@ -108,7 +108,9 @@ class Logs:
         """Returns whether such a line can be in a log."""
         if len(text) == _LONGEST_LINE:
             return False
-        text = text.strip(" \t\n\0\ufeff")  # a crash may leave zeros, and `cat` a byte order mark
+        text = text.strip(
+            " \t\n\0\ufeff"
+        )  # a crash may leave zeros, and an editor a byte order mark
         try:
             fields = _decode(text)
         except (ValueError, RecursionError):

@@ -120,7 +120,10 @@ class Guard:
             self.state.use(name, self._loss_limit)
         else:
             self.streak.limit = checked_max_skips(value)
-        setattr(self.options, name, value)
+        options = self.options
+        setattr(options, name, value)
+        self.needs_loss = options.watch_loss or options.skip_loss_above is not None
+        self._skips_spikes = options.skip_above is not None or options.skip_loss_above is not None
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.state.load(state)
@@ -149,7 +152,7 @@ class Guard:
         limit = checked_max_norm(options.max_norm, list(self._groups))
         device, order = gradients.device, options.norm_type
         flag, number = skip_flag(skip, device), checked_step_number(step_number)
-        entry = loss_entry(loss, device) if options.needs_loss else []
+        entry = loss_entry(loss, device) if self.needs_loss else []
         sync = sync or options.reports_skips
         if optimizers is not None:
             sync = sync or not can_skip_on_device(optimizers, gradients)
@@ -173,7 +176,7 @@ class Guard:
         if local_norms and options.watch_ranks:
             entry = [*local_norms.rank_entry(own_norm, gradients), *entry]
         norms = measure(gradients, order, flag, replicas, entry)
-        losses = self._losses_in(norms, loss is not None) if options.needs_loss else None
+        losses = self._losses_in(norms, loss is not None) if self.needs_loss else None
         decision = decide(norms, limit, self._skip_limit, self.state, losses)
         result = record(decision, self.state, self._tracked, self._groups, order, self.replays)
 
@@ -195,7 +198,7 @@ class Guard:
         )
         if sync:
             step.skips_in_a_row, step.is_spike = self._read_skips(decision)
-        elif options.skips_spikes and devices.is_host(device):
+        elif self._skips_spikes and devices.is_host(device):
             _, step.is_spike = self._read_skips(decision)  # which is free here
         if scaling and step.skips_in_a_row:
             scaling.catch_up_()
@@ -316,7 +319,7 @@ class Guard:
                 "watch_ranks needs the global rank of each member, which a group made outside "
                 "torch.distributed does not tell. Pass blame=True in its place."
             )
-        if self.options.needs_loss and any(axis.foreign for axis in route.everyone):
+        if self.needs_loss and any(axis.foreign for axis in route.everyone):
             raise ValueError(
                 "The loss cannot travel over a group made outside torch.distributed. Leave out "
                 "skip_loss_above, watch_loss and stop_on_divergence, and pass skip=loss > limit."
@@ -324,7 +327,7 @@ class Guard:
         self.check_peers(model, route, gradients.device)
         if skip is not None:
             check_can_reach(gradients, "skip")
-        if self.options.needs_loss:
+        if self.needs_loss:
             check_can_reach(
                 gradients, "watch_loss" if self.options.watch_loss else "skip_loss_above"
             )
@@ -339,7 +342,7 @@ class Guard:
         has_skip: bool,
         factors: Factors | None = None,
     ) -> Gradients:
-        entry = RANK_ENTRY * self.options.watch_ranks + LOSS_ENTRY * self.options.needs_loss
+        entry = RANK_ENTRY * self.options.watch_ranks + LOSS_ENTRY * self.needs_loss
         columns = Columns.of(
             pipelined=scope.pipelined,
             tracked=len(self._tracked),
@@ -363,7 +366,7 @@ class Guard:
     def _read_skips(self, decision: Decision) -> tuple[int, bool | None]:
         """The skips in a row, and whether this one is a spike. This is the step's one host sync."""
         streak = self.state.consecutive_skips()
-        if not self.options.skips_spikes:
+        if not self._skips_spikes:
             return int(streak), None
         count, is_spike = devices.read(
             [streak, torch.as_tensor(decision.is_spike, device=streak.device)]

@@ -61,17 +61,11 @@ class Options(CommonOptions):
     def reports_skips(self) -> bool:
         return self.on_skip is not None or self.incident_log is not None
 
-    @property
-    def skips_spikes(self) -> bool:
-        return self.skip_above is not None or self.skip_loss_above is not None
-
-    @property
-    def needs_loss(self) -> bool:
-        return self.watch_loss or self.skip_loss_above is not None
-
 
 def checked_max_norm(value: Any, groups: Sequence[str] | None) -> Limit:
     """`value` as a `Limit`. `groups` is None until the ranks have agreed on them."""
+    if type(value) is float:  # the usual case, which every step checks
+        return norm_limit(value)
     if isinstance(value, Rule):
         if value._clip_by and groups is not None and not groups:
             raise ValueError(

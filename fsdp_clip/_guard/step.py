@@ -222,8 +222,10 @@ def record(
         numbers = torch.tensor(values, dtype=norms.dtype, device=CPU)
         flags = torch.tensor([scales < 1, not decision.accepted], device=CPU)
         clipped, skipped = flags[0], flags[1]  # faster than unpacking it
-    state.advance("max_norm", decision.clip_state, decision.accepted)
-    state.advance("skip_above", decision.skip_state, decision.finite)
+    if decision.clip_state:
+        state.advance("max_norm", decision.clip_state, decision.accepted)
+    if decision.skip_state:
+        state.advance("skip_above", decision.skip_state, decision.finite)
     if (losses := decision.losses) and losses.rule_state:
         state.advance("skip_loss_above", losses.rule_state, losses.mean.isfinite())
 

@@ -168,7 +168,7 @@ class HostedClipper:
 
         return {
             "step_number": self._step,
-            "loss": loss() if losses and self.clipper._guard.options.needs_loss else None,
+            "loss": loss() if losses and self.clipper._guard.needs_loss else None,
             "context": FromTrainer(read_context),
         }
 

@@ -21,6 +21,7 @@ _BLOCK = 50  # steps to a level, of which half must be high for a slow rise
 _MEMORY = 2000  # steps
 _QUIET = 200  # steps without a rise, after which a run has settled at a higher loss
 _STRAYS = 2  # a run that has recovered may have this many high ones among its recent steps
+_LASTING = 3  # high steps in a row
 _LEAST_NOISE = 0.02  # as a share of the median
 _DEVIATIONS = 3
 
@@ -73,8 +74,9 @@ class Record(NamedTuple):
 class Divergence(NamedTuple):
     last_good_step: int
     usual: Level  # from before the rise
-    before: list[Record]  # up to the step that did the damage
-    first: Record  # the first step with a higher loss
+    before: list[Record]  # the steps up to the last good one
+    lasting: list[Record]  # the first high steps in a row. A stray spike may have come earlier.
+    damaging: Record | None  # the step before those
     reported_at: int  # the count of steps then
 
 
@@ -153,10 +155,16 @@ class LossHistory:
     def _divergence(self, length: int, usual: Level) -> Divergence:
         """The loss has been higher for the last `length` steps."""
         records = self._last(_BLOCK + length)
-        before, first = records[:-length], records[-length:][0]
-        # The step before the first has made the update that did the damage.
-        last_good = before[-2].number if len(before) >= 2 else max(first.number - 2, 0)
-        return Divergence(last_good, usual, before, first, self._count)
+        start = max(len(records) - length, 0)
+        # The step before the rise has made the update that did the damage.
+        good = records[: max(start - 1, 0)]
+        last_good = good[-1].number if good else max(records[start].number - 2, 0)
+        high = usual.are_high(record.loss for record in records)
+        starts = (at for at in range(start, len(records)) if all(high[at : at + _LASTING]))
+        first = next(starts, start)
+        damaging = records[first - 1] if first else None
+        lasting = records[first : first + _LASTING]
+        return Divergence(last_good, usual, good, lasting, damaging, self._count)
 
 
 _SLACK, _EVIDENCE = 0.5, 6  # in units of the noise

@@ -113,9 +113,12 @@ class Logs:
         )  # a crash may leave zeros, and an editor a byte order mark
         try:
             fields = _decode(text)
-        except (ValueError, RecursionError):
+        except json.JSONDecodeError as error:
             self.cut_lines += bool(text)
-            return _START.startswith(text[: len(_START)])
+            is_malformed = text.startswith((",", "]", "}"), error.pos)  # a cut leaves none too many
+            return _START.startswith(text[: len(_START)]) and not is_malformed
+        except (ValueError, RecursionError):
+            return False
         try:
             self._add(fields)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):

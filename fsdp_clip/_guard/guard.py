@@ -272,10 +272,8 @@ class Guard:
     def check_replayed_steps(self, step_number: int) -> None:
         """Raise if a replayed CUDA graph, which runs none of our code, has only been skipping."""
         if (last := self._last) and self.streak.is_too_long(self.state):
-            model, last_good = (
-                Model(self.selection, checked=False),
-                self._last_good_step(step_number),
-            )
+            model = Model(self.selection, checked=False)
+            last_good = self._last_good_step(step_number)
             raise self.streak.error(last.reason(), last, last_good, self.explain(), model)
 
     def _last_good_step(self, now: int) -> int:
@@ -328,9 +326,8 @@ class Guard:
         if skip is not None:
             check_can_reach(gradients, "skip")
         if self.needs_loss:
-            check_can_reach(
-                gradients, "watch_loss" if self.options.watch_loss else "skip_loss_above"
-            )
+            option = "watch_loss" if self.options.watch_loss else "skip_loss_above"
+            check_can_reach(gradients, option)
         gradients.check_complete(scope.pipelined)
         return gradients
 

@@ -74,33 +74,38 @@ def _records(pending: list[_Pending]) -> list[Record]:
 def first_to_rise(divergence: Divergence, step: Step) -> dict[int, str]:
     """The ranks whose own loss or norm rose before the others', each with a sentence."""
     peers = peers_of(step.gradients)
-    return _by_norm(divergence.before, peers) | _by_loss(divergence, peers)
+    return _by_norm(divergence, peers) | _by_loss(divergence, peers)
 
 
-def _by_norm(before: list[Record], peers: Peers) -> dict[int, str]:
+def _by_norm(divergence: Divergence, peers: Peers) -> dict[int, str]:
     """In the step that did the damage. Ranks differ, so each is measured by its own usual norm."""
-    usual = [record.own_norm for record in before[:-1] if 0 < record.own_norm < math.inf]
-    ratios = _of_all_ranks(before[-1].own_norm / median(usual) if usual else None, peers)
+    if (damaging := divergence.damaging) is None:
+        return {}
+    usual = [record.own_norm for record in divergence.before if 0 < record.own_norm < math.inf]
+    ratios = _of_all_ranks(damaging.own_norm / median(usual) if usual else None, peers)
     return {
         rank: f"Its own gradient had {ratios[rank]:.3g} times its usual norm in step "
-        f"{before[-1].number}, just before the loss rose."
+        f"{damaging.number}, just before the loss rose."
         for rank in outliers(ratios)
     }
 
 
 def _by_loss(divergence: Divergence, peers: Peers) -> dict[int, str]:
-    """In the first step of the rise, if a minority of the ranks accounts for most of it."""
-    first, rise = divergence.first, None
+    """A minority whose losses leapt and stayed up, if it accounts for the start of the rise."""
     usual = Level.of(each.own_loss for each in divergence.before if each.own_loss is not None)
-    if first.own_loss is not None and usual.median < math.inf:
-        rise = first.own_loss - usual.median if math.isfinite(first.own_loss) else math.inf
-    rises = _of_all_ranks(rise, peers)
-    leaps = _of_all_ranks(None if rise is None else rise > _LEAP * usual.noise, peers)
+    own = [
+        each.own_loss - usual.median if math.isfinite(each.own_loss) else math.inf
+        for each in divergence.lasting
+        if each.own_loss is not None and usual.median < math.inf
+    ]
+    rises = _of_all_ranks(own[0] if own else None, peers)
+    leaps = _of_all_ranks(min(own) > _LEAP * usual.noise if own else None, peers)
     suspects = {rank for rank, has_leapt in leaps.items() if has_leapt}
     theirs, everyones = sum(rises[rank] for rank in suspects), sum(rises.values())
     if 2 * len(suspects) > len(rises) or theirs < _SHARE * everyones:
         return {}
-    return dict.fromkeys(suspects, f"Its own loss was the first to rise, in step {first.number}.")
+    step = divergence.lasting[0].number
+    return dict.fromkeys(suspects, f"Its own loss was the first to rise, in step {step}.")
 
 
 def _of_all_ranks(own: float | None, peers: Peers) -> dict[int, float]:

@@ -84,6 +84,8 @@ class Reporter:
         self._recent.append((norms.total, norms.dtype))
         if losses:
             self._recent_losses.append(losses.mean)
+        else:  # `skip_loss_above` may have been turned off
+            self._recent_losses.clear()
         if found:
             for incident in found:
                 incident.last_good_step = self.last_good_step() if last_good is None else last_good
@@ -137,7 +139,7 @@ class Reporter:
 
     def _explain_divergence(self, step: Step, divergence: Divergence) -> Explanation:
         gradients, usual = step.gradients, divergence.usual.median
-        note = f"Before step {divergence.first.number}, the loss was about {usual:.4g}."
+        note = f"Before that, the loss was about {usual:.4g}."
         explanation, suspects = (
             self._explain_without_table(gradients),
             first_to_rise(divergence, step),

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -124,8 +124,10 @@ class ClipResult:
     loss: Any = None  # what the closure last returned
     _skip_limit: float | Tensor | None = field(default=None, repr=False)  # old pickles have None
     _replays: int = field(default=0, repr=False)
-    # The norms of the parts after the clip, unless `total_norm` times `scale` tells the whole.
-    _parts_after: Tensor | None = field(default=None, repr=False)
+    # Unless `scale` times `total_norm` is the norm after the clip: this replica's own norm, or
+    # those of its groups and of all the rest, with the groups' scales.
+    _parts: Tensor | None = field(default=None, repr=False)
+    _part_scales: Tensor | None = field(default=None, repr=False)
     _order: float = field(default=2.0, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,54 +140,56 @@ class ClipResult:
             from .._diagnostics.watch import RankNorms
 
             outlier = RankNorms(self.rank_norms, self._peers).outlier()
-        counts, (threshold,), (scale,), norms, weights, of_outlier, skip_limit, parts = _read_each(
-            self._counts,
-            self.threshold,
-            self.scale,
-            self._by_slot,
-            self._weights,
-            outlier,
-            self._skip_limit,
-            self._parts_after,
+        read = _read_each(
+            counts=self._counts,
+            threshold=self.threshold,
+            scale=self.scale,
+            norms=self._by_slot,
+            weights=self._weights,
+            outlier=outlier,
+            skip_limit=self._skip_limit,
+            parts=self._parts,
+            part_scales=self._part_scales,
         )
-        accepted, skips, clipped, _ = counts
+        accepted, skips, clipped, _ = read["counts"]
+        scale, norms = read["scale"][0], read["norms"]
         suffixes = ["", *(f"/{label}" for label in self.norms)]
         metrics = {f"grad_norm{end}": norm for end, norm in zip(suffixes, norms, strict=False)}
-        metrics |= {
-            "clip/threshold": threshold,
-            "clip/scale": scale,
-            "clip/rate": clipped / (accepted + skips),
-            "clip/skips": skips,
-        }
-        if skip_limit:
-            metrics |= {
-                "clip/skip_limit": skip_limit[0],
-                "clip/replays": float(self._replays),
-                "clip/norm_after": _norm_after(norms[0], scale, parts, self._order),
-            }
-        metrics |= {f"weight_norm{end}": norm for end, norm in zip(suffixes, weights, strict=False)}
-        return metrics | dict(zip(("rank/outlier", "rank/outlier_ratio"), of_outlier, strict=False))
+        metrics["clip/threshold"] = read["threshold"][0]
+        metrics["clip/scale"] = scale
+        metrics["clip/rate"] = clipped / (accepted + skips)
+        metrics["clip/skips"] = skips
+        if self._skip_limit is not None:
+            parts, scales = read["parts"] or norms[:1], read["part_scales"] or [scale]
+            metrics["clip/skip_limit"] = read["skip_limit"][0]
+            metrics["clip/replays"] = float(self._replays)
+            metrics["clip/norm_after"] = _norm_after(norms[0], parts, scales, self._order)
+        for end, norm in zip(suffixes, read["weights"], strict=False):
+            metrics[f"weight_norm{end}"] = norm
+        if outlier is not None:
+            metrics["rank/outlier"], metrics["rank/outlier_ratio"] = read["outlier"]
+        return metrics
 
 
-def _read_each(*parts: float | Tensor | None) -> list[list[float]]:
+def _read_each(**parts: float | Tensor | None) -> dict[str, list[float]]:
     """The values of each part, in one transfer."""
-    values = iter(devices.read([part for part in parts if isinstance(part, Tensor)]))
-
-    def values_of(part: float | Tensor | None) -> list[float]:
+    values = iter(devices.read([part for part in parts.values() if isinstance(part, Tensor)]))
+    read: dict[str, list[float]] = {}
+    for name, part in parts.items():
         if isinstance(part, Tensor):
-            return list(islice(values, part.numel()))
-        return [] if part is None else [part]
+            read[name] = list(islice(values, part.numel()))
+        else:
+            read[name] = [] if part is None else [part]
+    return read
 
-    return list(map(values_of, parts))
 
-
-def _norm_after(total: float, scale: float, parts: list[float], order: float) -> float:
-    """The norm of the gradients as the clip has left them."""
+def _norm_after(total: float, parts: list[float], scales: list[float], order: float) -> float:
+    """The norm of the gradients as the clip has left them. A part without a scale is unclipped."""
     if order == 0 or not 0 < total < math.inf:  # order 0 counts the gradients that are not zero
         return total
-    parts = [part for part in parts if part]  # one may be empty
-    if not parts:
-        return total * scale
+    scaled = (part * scale for part, scale in zip_longest(parts, scales, fillvalue=1.0))
+    if not (parts := list(filter(None, scaled))):  # a part may be empty
+        return 0.0
     unit = max(parts) if order > 0 else min(parts)  # so that no power overflows
     return unit * sum((part / unit) ** order for part in parts) ** (1 / order)
 
@@ -232,6 +236,11 @@ def record(
     # `numbers` has the norm of each column, then the threshold, the scale and the groups' scales.
     columns = norms.columns
     of_gradients, weights = numbers[: columns.tracked.stop], columns.weights
+    parts = None
+    if groups:
+        parts = norms.own[columns.groups.start : columns.ungrouped.stop]
+    elif norms.own is not norms.values:
+        parts = norms.own[: columns.total.stop]
     return ClipResult(
         total_norm=numbers[columns.total.start],
         threshold=numbers[columns.length],
@@ -245,18 +254,10 @@ def record(
         _weights=numbers[weights.start : weights.stop] if weights else None,
         _skip_limit=decision.skip_limit,
         _replays=replays,
-        _parts_after=_parts_after(decision),
+        _parts=parts,
+        _part_scales=scales if groups else None,
         _order=order,
     )
-
-
-def _parts_after(decision: Decision) -> Tensor | None:
-    """This replica's norms after the clip: each group's, and that of all the rest."""
-    own, columns = decision.norms.own, decision.norms.columns
-    if columns.groups:
-        scales = torch.constant_pad_nd(decision.scales, (0, 1), 1.0)
-        return own[columns.groups.start : columns.ungrouped.stop] * scales
-    return None if own is decision.norms.values else own[: columns.total.stop] * decision.scales
 
 
 def memory_of(gradients: Gradients) -> object:

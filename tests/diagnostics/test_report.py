@@ -197,8 +197,9 @@ def test_other_forms_read_like_the_clean_one(told, form):
 
 def test_a_line_may_be_cut_anywhere(told):
     clean = told(NIGHT).replace("skips.", "skips. Left out: 1 cut line.")
-    for length in range(1, len(NIGHT[0])):
-        assert told((CLEAN + NIGHT[0][:length]).encode()) == clean
+    last = line(9, context={"text": ['é,]}"', {}, None, -1.5e-7], "more": {"a": []}})
+    for length in range(1, len(last)):
+        assert told((CLEAN + last[:length]).encode()) == clean
     assert told([*NIGHT[:3], NIGHT[3][:40], *NIGHT[3:]]) == clean
     assert told(b"") == "There is no incident.\n"
 
@@ -209,6 +210,7 @@ def test_a_line_may_be_cut_anywhere(told):
         b"step,loss\n1,2.0\n",
         b'{"loss": 2.0, "step": 1}\n',
         b"[1, 2]\n",
+        CLEAN.replace("\n", ",\n").encode(),
         b"[" * 100_000,
         b"\0" * 2**24,
         json.dumps(json.loads(NIGHT[0]), indent=2).encode(),

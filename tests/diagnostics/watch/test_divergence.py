@@ -145,7 +145,7 @@ def test_the_error_and_the_step_that_it_prevents():
         str(caught.value),
         """\
 Step 60 showed a fault (diverged): the loss has been high for many steps, and is now 54. The last good step is 43.
-Before step 45, the loss was about 2.
+Before that, the loss was about 2.
 Resume from a checkpoint of step 43 or earlier, and leave out the batches that followed, or lower the learning rate. If the data has changed on purpose, pass watch_loss in place of stop_on_divergence.""",
     )
     assert said == [str(caught.value).rpartition("\n")[0]]
@@ -198,6 +198,10 @@ CAUSES = {
     "its norm afterwards": (
         lambda step: (9 if step >= 53 else 1, 1000 if step >= 53 else 1),
         lambda step: (9 if step >= 53 else 1, 1),
+    ),
+    "a stray spike of its loss": (
+        lambda step: (9 if step >= 57 or step == 53 else 1, 1),
+        lambda step: (9 if step >= 57 else 1, 1),
     ),
     "it is always higher": (
         lambda step: (27 if step >= 53 else 3, 10),

@@ -16,7 +16,7 @@ from .._core import devices
 from .._core.gradients import Gradients
 from .._core.layout import this_rank
 from .._core.peers import peers_of
-from .._diagnostics.blame import MOST_SUSPECTS_SHOWN, describe_suspects, outliers
+from .._diagnostics.blame import MOST_SUSPECTS_SHOWN, describe_suspects, find_suspects, outliers
 from .._diagnostics.divergence import Divergence
 from .._diagnostics.explain import explain
 from .._diagnostics.incidents import append_to_log, plain_context
@@ -102,14 +102,23 @@ class Reporter:
         return result
 
     def explain(self, step: Step) -> Explanation:
-        """Of a step that is skipped. The ranks' losses overrule what `blame` would say."""
-        gradients, order, losses = step.gradients, self._options.norm_type, step.decision.losses
+        """Of a step that is skipped. The ranks' losses may overrule what `blame` would say."""
+        losses = step.decision.losses
         if losses and self._loss_watch and self._loss_watch.is_high_on_most_ranks(losses):
             note = "The loss is high on most ranks, so none is named."
-            return _with_suspects(explain(gradients, order, None), gradients, {}, note)
-        if losses and losses.is_too_high and (suspects := _suspects_among(losses)):
-            return _with_suspects(explain(gradients, order, None), gradients, suspects)
-        return explain(gradients, order, step.local_norms)
+            return self._explain_by_loss(step, {}, note)
+        is_up_to_blame = step.local_norms is not None and step.decision.reason() != "loss"
+        if losses and not is_up_to_blame and (suspects := _suspects_among(losses)):
+            return self._explain_by_loss(step, suspects)
+        return explain(step.gradients, self._options.norm_type, step.local_norms)
+
+    def _explain_by_loss(self, step: Step, suspects: dict[int, str], note: str = "") -> Explanation:
+        gradients = step.gradients
+        explanation = explain(gradients, self._options.norm_type, None)
+        if step.local_norms:
+            blamed = find_suspects(step.local_norms, not explanation.nonfinite, peers_of(gradients))
+            explanation = dataclasses.replace(explanation, rank_norms=blamed.rank_norms)
+        return _with_suspects(explanation, gradients, suspects, note)
 
     def skip_incident(
         self, step: Step, context: object, explanation: Explanation | None = None
@@ -140,10 +149,8 @@ class Reporter:
     def _explain_divergence(self, step: Step, divergence: Divergence) -> Explanation:
         gradients, usual = step.gradients, divergence.usual.median
         note = f"Before that, the loss was about {usual:.4g}."
-        explanation, suspects = (
-            self._explain_without_table(gradients),
-            first_to_rise(divergence, step),
-        )
+        explanation = self._explain_without_table(gradients)
+        suspects = first_to_rise(divergence, step)
         return _with_suspects(explanation, gradients, suspects, note if usual < math.inf else "")
 
     def _incident(
@@ -192,6 +199,8 @@ def _new_id() -> str:
 
 def _suspects_among(losses: Losses) -> dict[int, str]:
     """The ranks whose own loss is above the limit and stands out, each with a sentence."""
+    if not losses.is_too_high:
+        return {}
     own, limit = losses.as_numbers(), float(losses.limit)
     found = outliers({rank: 0.0 if -math.inf < loss < 0 else loss for rank, loss in own.items()})
     return {

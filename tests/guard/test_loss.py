@@ -126,6 +126,21 @@ def test_a_high_loss_on_one_rank_skips_on_all(ranks, name, call, path):
     ranks(2, _trains, name, call, path)
 
 
+def _beside_blame(device):
+    job, rank = build("fsdp2", device), dist.get_rank()
+    clipper = GradClipper(job.model, 1.0, skip_loss_above=5.0, blame=True, on_skip=id)
+    for factor, reason, suspect in (1, "loss", 1), (math.nan, "nonfinite", 0):
+        job.model.zero_grad()
+        (job.loss() * (1 if rank else factor)).backward()
+        (incident,) = clipper.clip_(loss=50.0 if rank else 2.0).incidents
+        assert (incident.reason, incident.explanation.suspect_ranks) == (reason, [suspect])
+        assert incident.explanation.rank_norms.keys() == {0, 1}
+
+
+def test_the_suspect_is_the_rank_behind_the_reason(ranks):
+    ranks(2, _beside_blame)
+
+
 def alone(**options):
     param = with_grad(torch.ones(1))
     return param, GradClipper(param, 10.0, **options)

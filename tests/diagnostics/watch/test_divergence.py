@@ -269,6 +269,7 @@ def _with_and_without(device):
     assert (found.step, found.last_good_step) == (80, 62)
     assert [*found.recent_losses, found.loss] == near(losses[47:80])
     assert len(found.recent_norms) == 32
+    assert all(len(each.explanation.rank_norms) == 2 for each in incidents if each.skipped)
 
     def accusing(reports):
         return {each.step for each in reports if each.explanation.suspect_ranks}

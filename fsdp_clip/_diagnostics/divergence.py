@@ -68,7 +68,7 @@ class Record(NamedTuple):
     number: int
     loss: float  # the mean over the ranks
     own_loss: float | None
-    own_norm: float  # NaN without `blame`
+    own_norm: float  # 0 unless `blame` has measured it
 
 
 class Divergence(NamedTuple):

@@ -43,7 +43,7 @@ class LossWatch:
         """Returns a divergence that is new. Every 10th call syncs with the host."""
         own_norm = step.own_norm
         if not isinstance(own_norm, Tensor):
-            own_norm = torch.full_like(losses.mean, math.nan)
+            own_norm = torch.full_like(losses.mean, own_norm)
         values = torch.stack([losses.ranks, losses.mean, losses.by_rank[this_rank()], own_norm])
         self._pending.append(_Pending(step.given_number, step.has_loss, values, step.counts))
         if len(self._pending) < _STEPS_TO_A_CHECK:

@@ -5,6 +5,7 @@ import math
 import random
 import socket
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -240,6 +241,23 @@ def test_only_a_rank_whose_own_loss_or_norm_rose_first_is_named(ranks, world, op
     guilty |= {"its norm first"} if options else set()
     expected = {cause: [world - 1] * (cause in guilty) for cause in CAUSES}
     assert ranks(world, _suspects, options) == [expected] * world
+
+
+def _idle_before_the_rise(device):
+    model, rank = torch.nn.Linear(4, 1, device=device), dist.get_rank()
+    options = {"watch_loss": True, "blame": True, "process_group": dist.group.WORLD}
+    clipper, incidents = GradClipper(model, 1.0, **options), []
+    warnings.filterwarnings("ignore", "No gradient to clip")
+    for step, loss in enumerate(healthy(70, rank), 1):
+        model.zero_grad()
+        if (step, rank) != (52, 1):
+            model(torch.ones(4, device=device)).sum().backward()
+        incidents += clipper.clip_(loss=loss * (9 if step >= 53 else 1)).incidents
+    return [(each.last_good_step, each.explanation.suspect_ranks) for each in incidents]
+
+
+def test_a_rank_without_a_gradient_in_the_damaging_step_is_no_suspect(ranks):
+    assert ranks(2, _idle_before_the_rise) == [[(51, [])]] * 2
 
 
 def _too_high_a_rate(device, watches):

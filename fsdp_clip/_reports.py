@@ -79,13 +79,13 @@ class Incident:
     """The report of a bad step, a faulty rank or a divergence. It prints as a few lines."""
 
     step: int  # the call's `step_number`, or else counted from 1 with the skips
-    reason: (
-        str  # "nonfinite", "overflow", "spike", "loss", "requested"; "rank", "drift", "diverged"
-    )
+    # A bad step is "nonfinite", "overflow", "spike", "loss" or "requested". A watch reports "rank",
+    # "drift" or "diverged".
+    reason: str
     total_norm: float
     limit: float  # the threshold of `skip_above`, or inf
     explanation: Explanation
-    skipped: bool = True  # False for the last three reasons, and for a fault that has vanished
+    skipped: bool = True  # False for a watch's report, and for a fault that has vanished
     recent_norms: list[float] = field(default_factory=list)  # of the steps before, oldest first
     context: dict[str, Any] = field(default_factory=dict)  # this rank's
     suspect_contexts: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
@@ -97,8 +97,9 @@ class Incident:
     last_good_step: int | None = None  # once the run has diverged
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # earlier releases had fewer fields
-        added = {"skipped": True, "recent_norms": [], "context": {}, "suspect_contexts": {}}
-        vars(self).update(added | {"recent_losses": []} | state)
+        lists = "recent_norms", "recent_losses"
+        added = {"skipped": True, "context": {}, "suspect_contexts": {}}
+        vars(self).update({**added, **{name: [] for name in lists}, **state})
 
     def __str__(self) -> str:
         what = "was skipped" if self.skipped else "showed a fault"

@@ -108,9 +108,8 @@ class Logs:
         """Returns whether such a line can be in a log."""
         if len(text) == _LONGEST_LINE:
             return False
-        text = text.strip(
-            " \t\n\0\ufeff"
-        )  # a crash may leave zeros, and an editor a byte order mark
+        # A crash may leave zeros, and an editor a byte order mark.
+        text = text.strip(" \t\n\0\ufeff")
         try:
             fields = _decode(text)
         except json.JSONDecodeError as error:
@@ -146,11 +145,8 @@ class Logs:
             )
 
     def _kind_of(self, fields: dict[str, Any]) -> Kind:
-        reason, skipped, replay = (
-            fields["reason"],
-            fields.get("skipped", True),
-            fields.get("replay"),
-        )
+        reason, replay = fields["reason"], fields.get("replay")
+        skipped = fields.get("skipped", True)  # the first logs lack it, and hold only skips
         hosts, last_good = fields.get("suspect_hosts", []), fields.get("last_good_step")
         if not isinstance(hosts, list):
             raise TypeError

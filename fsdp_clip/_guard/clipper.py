@@ -356,9 +356,8 @@ class GradClipper:
         options.pp_mesh, options.process_group = state["groups"]
         options.incident_log = options.incident_log and Path(options.incident_log).absolute()
         limits = *state["limits"], state["max_consecutive_skips"]
-        for name, limit in zip(
-            ("max_norm", "skip_above", "max_consecutive_skips"), limits, strict=True
-        ):
+        names = "max_norm", "skip_above", "max_consecutive_skips"
+        for name, limit in zip(names, limits, strict=True):
             setattr(options, name, int(limit) if is_flag(limit) else limit)  # once allowed
         selection = Selection(state["parameters"])
         selection.optimizers = state.get("optimizers", [])

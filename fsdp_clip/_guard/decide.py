@@ -17,7 +17,7 @@ from .._core.norms import Norms
 from .._core.scale import coefficient
 from .loss import Losses
 from .options import Limit
-from .rules import Rule, RuleState, Sigmas, run_rule
+from .rules import Rule, RuleState, run_rule, run_skipping_rule
 from .state import State
 
 Value = Any  # a tensor, or a Python number or bool in its place
@@ -118,10 +118,9 @@ def _skip_limit(
     if not isinstance(skip_above, Rule):
         return skip_above, {}
     total = norms.values[: norms.columns.total.stop]
-    if isinstance(skip_above, Sigmas) and skip_above.floor is None:
-        skip_above = skip_above._with_floor(_default_floor(limit, total))
-    limits, new_state = run_rule(skip_above, total, state.skip_rule)
-    return limits[0], new_state
+    return run_skipping_rule(
+        skip_above, total, state.skip_rule, lambda: _default_floor(limit, total)
+    )
 
 
 def _default_floor(limit: Limit, like: Tensor) -> float | Tensor:

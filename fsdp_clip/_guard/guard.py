@@ -193,7 +193,6 @@ class Guard:
             decision,
             result,
             number,
-            loss is not None,
             own_norm,
         )
         if sync:

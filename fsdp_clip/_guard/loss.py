@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import devices
 from .._core.arguments import as_scalar, is_flag
 from .._core.slots import LOSS_ENTRY
-from .rules import Rule, RuleState, Sigmas, run_rule
+from .rules import Rule, RuleState, run_skipping_rule
 
 Loss = float | Tensor | None
 
@@ -61,9 +61,10 @@ class Losses(NamedTuple):
         limit: Any = skip_above
         new_state = None
         if isinstance(skip_above, Rule):
-            if isinstance(skip_above, Sigmas) and skip_above.floor is None:
-                skip_above = skip_above._with_floor(-math.inf)  # a loss may be negative
-            (limit,), new_state = run_rule(skip_above, self.mean[None], state)
+            # A loss may be negative, so there is no floor.
+            limit, new_state = run_skipping_rule(
+                skip_above, self.mean[None], state, lambda: -math.inf
+            )
         is_too_high = ~((self.mean <= limit) & self.mean.isfinite()) & (self.ranks > 0)
         return self._replace(limit=limit, is_too_high=is_too_high, rule_state=new_state)
 

@@ -27,7 +27,6 @@ class _Pending(NamedTuple):
     """A step whose values are still on the device."""
 
     given_number: int | None
-    has_own_loss: bool
     values: Tensor  # as `_records` reads them
     counts: Tensor
 
@@ -44,8 +43,9 @@ class LossWatch:
         own_norm = step.own_norm
         if not isinstance(own_norm, Tensor):
             own_norm = torch.full_like(losses.mean, own_norm)
-        values = torch.stack([losses.ranks, losses.mean, losses.by_rank[this_rank()], own_norm])
-        self._pending.append(_Pending(step.given_number, step.has_loss, values, step.counts))
+        own = losses.has_one[this_rank()], losses.by_rank[this_rank()], own_norm
+        values = torch.stack([losses.ranks, losses.mean, *own])
+        self._pending.append(_Pending(step.given_number, values, step.counts))
         if len(self._pending) < _STEPS_TO_A_CHECK:
             return None
         records, self._pending = _records(self._pending), []
@@ -64,10 +64,10 @@ def _records(pending: list[_Pending]) -> list[Record]:
     numbers, records = devices.read(parts), []
     width = len(numbers) // len(pending)
     for index, each in enumerate(pending):
-        ranks, loss, own_loss, own_norm, accepted, skipped, *_ = numbers[index * width :]
+        ranks, loss, has_own, own_loss, own_norm, accepted, skipped, *_ = numbers[index * width :]
         number = int(accepted + skipped) if each.given_number is None else each.given_number
         if ranks:
-            records.append(Record(number, loss, own_loss if each.has_own_loss else None, own_norm))
+            records.append(Record(number, loss, own_loss if has_own else None, own_norm))
     return records
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -359,6 +359,16 @@ def run_rule(rule: Rule, norms: Tensor, state: RuleState) -> tuple[Tensor, RuleS
         )
     moved = {key: devices.move(value, norms.device) for key, value in new.items()}
     return devices.move(thresholds, norms.device).to(norms.dtype), moved
+
+
+def run_skipping_rule(
+    rule: Rule, value: Tensor, state: RuleState, default_floor: Callable[[], float | Tensor]
+) -> tuple[Tensor, RuleState]:
+    """The 0-dim limit for a norm or a loss, which `value` holds as a vector of one."""
+    if isinstance(rule, Sigmas) and rule.floor is None:
+        rule = rule._with_floor(default_floor())
+    limits, new_state = run_rule(rule, value, state)
+    return limits[0], new_state
 
 
 def _forms(state: Mapping[str, Any]) -> dict[str, object]:

@@ -43,7 +43,6 @@ class Step:
     decision: Decision
     result: ClipResult
     given_number: int | None  # the caller's `step_number`
-    has_loss: bool  # on this rank
     own_norm: float | Tensor  # from `local_norms`, if a watch needs it
     # These two are None unless the step has had a host sync, in which they were read.
     skips_in_a_row: int | None = None

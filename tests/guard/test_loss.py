@@ -2,10 +2,12 @@
 
 import copy
 import math
+import os
 import pickle
 import random
 import socket
 import statistics
+import weakref
 
 import pytest
 import torch
@@ -300,6 +302,28 @@ def _out_of_reach(device):
 
 def test_a_loss_that_cannot_reach_all_ranks_is_refused_on_all():
     run_ranks(2, _out_of_reach)
+
+
+def _foreign(_):
+    store = dist.FileStore(os.path.join(os.environ["RENDEZVOUS_FOLDER"], "foreign"), 2)
+    group = dist.ProcessGroup(store, dist.get_rank(), 2)
+    _, clipper = alone(watch_loss=True, process_group=group)
+    assert "made outside torch.distributed" in error_of(ValueError, clipper.clip_, loss=1.0)
+
+
+def test_a_group_that_torch_distributed_does_not_know_is_refused():
+    run_ranks(2, _foreign)
+
+
+def test_the_loss_is_not_kept_nor_read_later():
+    param, clipper = alone(watch_loss=True, on_skip=id)
+    loss = param.sum() + 2
+    clipper.clip_(loss=loss)
+    seen = weakref.ref(loss)
+    loss.detach().zero_()  # as a loop does that adds up its micro-batches in one tensor
+    del loss
+    assert seen() is None
+    assert clipper.clip_(loss=1.0, skip=True).incidents[0].recent_losses == [2]
 
 
 def _syncs(device):

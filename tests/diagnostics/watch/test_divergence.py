@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fsdp_clip import Diverged, GradClipper, Sigmas
 from fsdp_clip._core import devices
@@ -22,6 +23,7 @@ from ...support.harness import ROOT, run_ranks
 from ...support.layouts import build, mesh_of, world_size
 from ...support.oracle import error_of, local, near, with_grad
 from ...support.training import bits
+from ..test_traffic import BYTES_A_RANK, Traffic, Wide, needs_fake_ranks
 
 sys.path.append(str(ROOT / "examples"))
 import tiny_transformer
@@ -158,6 +160,24 @@ def test_a_cuda_graph_cannot_hold_it():
     """Simulated. A replay would run none of the Python that keeps the losses."""
     with mock.patch.object(devices, "is_capturing", return_value=True):
         assert "watch_loss" in error_of(RuntimeError, watcher().clip_, loss=1.0)
+
+
+def _one_of_many(_, world):
+    """Simulated. The bytes of the step that reports a divergence."""
+    dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
+    model = fully_shard(Wide(60), mesh=mesh_of(torch.device("cpu"), replicate=world // 2, shard=2))
+    clipper = GradClipper(model, 1.0, watch_loss=True, blame=True)
+    model(torch.ones(1)).backward()
+    assert reports([1.0] * 40 + [9.0] * 9, clipper) == []
+    with Traffic() as traffic:
+        assert reports([9.0], clipper) == [(50, 39)]
+    return traffic.total
+
+
+@needs_fake_ranks
+def test_the_traffic_of_a_report_grows_with_the_ranks_alone():
+    (few,), (many,) = (run_ranks(1, _one_of_many, world, backend=None) for world in (8, 4096))
+    assert many - few <= BYTES_A_RANK * (4096 - 8)
 
 
 def _stops(device, name, log):
